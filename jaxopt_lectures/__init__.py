@@ -1,0 +1,51 @@
+"""Optimisers on JAX: a problem says what to minimise, a solver steps, and a driver runs it."""
+
+from jaxopt_lectures.api import minimize, multistart, solve, solve_batch
+from jaxopt_lectures.core.each import each
+from jaxopt_lectures.core.objective import Objective
+from jaxopt_lectures.core.result import MultistartResult, Result
+from jaxopt_lectures.core.solver import Solver
+from jaxopt_lectures.core.status import Status
+from jaxopt_lectures.drivers.chain import Chain
+from jaxopt_lectures.smooth.bfgs import BFGS
+from jaxopt_lectures.smooth.conjugate_gradient import ConjugateGradient
+from jaxopt_lectures.smooth.dfp import DFP
+from jaxopt_lectures.smooth.gradient_descent import GradientDescent
+from jaxopt_lectures.smooth.lbfgs import LBFGS
+from jaxopt_lectures.smooth.memoryless_bfgs import MemorylessBFGS
+from jaxopt_lectures.smooth.newton import Newton
+from jaxopt_lectures.smooth.newton_cg import NewtonCG
+from jaxopt_lectures.smooth.steps.backtracking import BacktrackingSearch
+from jaxopt_lectures.smooth.steps.bisection import BisectionSearch
+from jaxopt_lectures.smooth.steps.bold_driver import BoldDriver
+from jaxopt_lectures.smooth.steps.doubling import DoublingSearch
+from jaxopt_lectures.smooth.steps.fixed import FixedStep
+from jaxopt_lectures.smooth.steps.wolfe import WolfeSearch
+
+__all__ = [
+    "BFGS",
+    "DFP",
+    "LBFGS",
+    "BacktrackingSearch",
+    "BisectionSearch",
+    "BoldDriver",
+    "Chain",
+    "ConjugateGradient",
+    "DoublingSearch",
+    "FixedStep",
+    "GradientDescent",
+    "MemorylessBFGS",
+    "MultistartResult",
+    "Newton",
+    "NewtonCG",
+    "Objective",
+    "Result",
+    "Solver",
+    "Status",
+    "WolfeSearch",
+    "each",
+    "minimize",
+    "multistart",
+    "solve",
+    "solve_batch",
+]

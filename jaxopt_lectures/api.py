@@ -1,0 +1,181 @@
+"""The entry points: they check the call, pick a default solver and hand over to the drivers."""
+
+import dataclasses
+import functools
+import numbers
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+
+from jaxopt_lectures.core.each import Each, batch_size, each, one_solve
+from jaxopt_lectures.core.flat import FlatView, start_shapes
+from jaxopt_lectures.core.objective import Objective
+from jaxopt_lectures.core.options import check_count
+from jaxopt_lectures.core.problem import Problem
+from jaxopt_lectures.core.records import PyTree, Scalar, Static
+from jaxopt_lectures.core.result import MultistartResult, Result
+from jaxopt_lectures.core.solver import Solver
+from jaxopt_lectures.drivers.best import best_run
+from jaxopt_lectures.drivers.chain import run_stages
+from jaxopt_lectures.drivers.loop import Task
+from jaxopt_lectures.drivers.schedule import run_batch, run_single
+from jaxopt_lectures.smooth.bfgs import BFGS
+from jaxopt_lectures.smooth.lbfgs import LBFGS
+
+# BFGS copes better with poor conditioning; past this size its n² work per step outweighs that.
+_LARGEST_DENSE_DEFAULT = 100
+
+
+def solve(
+    problem: Problem,
+    x0: PyTree = None,
+    solver: Solver | None = None,
+    *,
+    key: jax.Array | None = None,
+    history: bool | Literal["x"] = False,
+    tol: Scalar | None = None,
+    max_steps: int | None = None,
+) -> Result:
+    """Run `solver` on `problem` from `x0` to the end, in one compiled loop.
+
+    Args:
+        problem: What to minimise.
+        x0: The start: a pytree of real or complex numbers.
+        solver: By default `BFGS` up to 100 variables, and `LBFGS` beyond.
+        key: A random key, for solvers that use one.
+        history: True records the value, optimality and evaluations after each step; `"x"` also
+            records the point.
+        tol: The default solver's `tol`.
+        max_steps: The default solver's `max_steps`.
+    """
+    if batch_size({"problem": problem, "x0": x0, "solver": solver, "tol": tol}) is not None:
+        raise ValueError("`each` marks the inputs of a batch: call `solve_batch`, not `solve`.")
+    task = _task(problem, x0, "x0", solver, key, history, tol, max_steps, keep_state=True)
+    return run_stages(task, run_single, batched=False)
+
+
+def minimize(
+    fun: Callable[..., Any], x0: PyTree, solver: Solver | None = None, **keywords: Any
+) -> Result:
+    """Minimise `fun(x, *args)` from `x0`. Takes the keywords of `Objective` and of `solve`."""
+    names = [field.name for field in dataclasses.fields(Objective)]
+    problem = Objective(fun, **{name: keywords.pop(name) for name in names if name in keywords})
+    return solve(problem, x0, solver, **keywords)
+
+
+def solve_batch(
+    problem: Problem,
+    x0: PyTree = None,
+    solver: Solver | None = None,
+    *,
+    keep_state: bool = False,
+    lanes: int | None = None,
+    threads: int | None = None,
+    **keywords: Any,
+) -> Result:
+    """Run many independent solves. Every field of the result gains a first axis.
+
+    Args:
+        problem: What to minimise. Here, in `x0` and in `solver`, whatever is wrapped in `each`
+            has one entry per solve, and the rest is shared.
+        x0: The start.
+        solver: As in `solve`.
+        keep_state: Whether to return every solve's last state.
+        lanes: How many solves advance abreast on a core or device. By default it follows from
+            the backend and the problem's size.
+        threads: How many CPU threads share the batch. By default one for each core.
+        **keywords: Those of `solve`. Each solve gets its own split of `key`.
+    """
+    return _batch(problem, x0, "x0", solver, keep_state, lanes, threads, **keywords)
+
+
+def multistart(
+    problem: Problem, starts: PyTree, solver: Solver | None = None, **keywords: Any
+) -> MultistartResult:
+    """Solve from every start, and return the run with the lowest finite value.
+
+    Args:
+        problem: What to minimise.
+        starts: A pytree whose leaves have one start per entry of their first axis.
+        solver: As in `solve`.
+        **keywords: Those of `solve_batch`.
+
+    Returns:
+        The best run, with the whole batch as `runs` and its place there as `best_index`.
+    """
+    if isinstance(starts, numbers.Integral):
+        raise ValueError(
+            f"`starts` is the count {starts}, but this problem has no start of its own to draw "
+            "from. Pass the starts, with one per entry of the first axis."
+        )
+    return best_run(_batch(problem, each(starts), "starts", solver, **keywords))
+
+
+def _batch(
+    problem: Problem,
+    x0: PyTree,
+    x0_name: str,
+    solver: Solver | None,
+    keep_state: bool = False,
+    lanes: int | None = None,
+    threads: int | None = None,
+    *,
+    key: jax.Array | None = None,
+    history: bool | Literal["x"] = False,
+    tol: Scalar | None = None,
+    max_steps: int | None = None,
+) -> Result:
+    lanes = None if lanes is None else check_count("lanes", lanes, 1)
+    threads = None if threads is None else check_count("threads", threads, 1)
+    size = batch_size({"problem": problem, x0_name: x0, "solver": solver, "tol": tol})
+    if size is None:
+        raise ValueError(
+            f"Nothing differs between the solves: wrap `{x0_name}`, or a part of `problem` or "
+            "`solver`, in `each`."
+        )
+    keys = None if key is None else Each(jax.random.split(key, size))
+    task = _task(problem, x0, x0_name, solver, keys, history, tol, max_steps, keep_state)
+    run = functools.partial(run_batch, size=size, lanes=lanes, threads=threads)
+    return run_stages(task, run, batched=True)
+
+
+def _task(
+    problem: Problem,
+    x0: PyTree,
+    x0_name: str,
+    solver: Solver | None,
+    key: Any,
+    history: bool | str,
+    tol: Scalar | None,
+    max_steps: int | None,
+    keep_state: bool,
+) -> Task:
+    if not isinstance(problem, Problem):
+        hint = " Wrap a function as `Objective(fun)`." if callable(problem) else ""
+        raise TypeError(f"`problem` must be a problem, got {problem!r}.{hint}")
+    if x0 is None:
+        raise ValueError(f"`{x0_name}` is needed: this problem has no start of its own.")
+    if history not in (False, True, "x"):
+        raise ValueError(f'`history` must be False, True or "x", got {history!r}.')
+    shapes = start_shapes(one_solve(x0), x0_name)
+    return Task(
+        problem=problem.staged(shapes),
+        x0=x0,
+        solver=_choose_solver(solver, shapes, tol=tol, max_steps=max_steps),
+        key=key,
+        history=Static(history),
+        keep_state=Static(bool(keep_state)),
+    )
+
+
+def _choose_solver(solver: Solver | None, shapes: PyTree, **options: Any) -> Solver:
+    options = {name: value for name, value in options.items() if value is not None}
+    if solver is None:
+        return (BFGS if FlatView(shapes).size <= _LARGEST_DENSE_DEFAULT else LBFGS)(**options)
+    if not isinstance(solver, Solver):
+        raise TypeError(f"`solver` must be a solver object, such as `BFGS()`; got {solver!r}.")
+    if options:
+        name = next(iter(options))
+        raise ValueError(f"`{name}` is for the default solver. Set it on your `solver` instead.")
+    return solver

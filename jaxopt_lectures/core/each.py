@@ -1,0 +1,92 @@
+"""The marker for inputs that differ between the solves of a batch."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxopt_lectures.core.records import PyTree, spec
+
+T = TypeVar("T")
+
+
+@spec
+class Each:
+    """A pytree whose leaves have one entry per solve along their first axis."""
+
+    value: PyTree
+
+
+def each(value: PyTree) -> Any:
+    """Mark `value` as having one entry per solve, along the first axis of each of its arrays.
+
+    It may stand anywhere in the problem, the start or the solver given to `solve_batch`.
+    A list of plain numbers, or of such lists, counts as one array.
+    """
+    if is_each(value):
+        return value
+    return Each(
+        jax.tree.map(
+            lambda node: np.asarray(node) if _is_table(node) else node, value, is_leaf=_is_table
+        )
+    )
+
+
+def _is_table(node: Any) -> bool:
+    if isinstance(node, list | tuple) and all(isinstance(item, numbers.Number) for item in node):
+        return isinstance(node, list) or bool(node)
+    return isinstance(node, list) and all(map(_is_table, node))
+
+
+def is_each(node: Any) -> bool:
+    return isinstance(node, Each)
+
+
+def split(tree: T) -> tuple[list[PyTree], Callable[[list[PyTree]], T]]:
+    """The contents of every `Each` in `tree`, and a function that puts others in their places."""
+    nodes, structure = jax.tree.flatten(tree, is_leaf=is_each)
+
+    def fill(contents: list[PyTree]) -> T:
+        remaining = iter(contents)
+        return structure.unflatten([next(remaining) if is_each(n) else n for n in nodes])
+
+    return [node.value for node in nodes if is_each(node)], fill
+
+
+def one_solve(tree: T) -> T:
+    """`tree` as a single solve sees it, with shapes in place of whatever differs between solves."""
+    contents, fill = split(tree)
+    return fill(jax.tree.map(_without_first_axis, contents)) if contents else tree
+
+
+def _without_first_axis(leaf: Any) -> Any:
+    if not hasattr(leaf, "shape"):
+        return leaf
+    kind = jax.typeof(leaf)
+    return jax.ShapeDtypeStruct(kind.shape[1:], kind.dtype, weak_type=kind.weak_type)
+
+
+def batch_size(arguments: dict[str, PyTree]) -> int | None:
+    """The length that all `each` in the named arguments share, or None if there is no `each`."""
+    lengths: dict[str, int] = {}
+    for name, tree in arguments.items():
+        for outer, node in jax.tree.leaves_with_path(tree, is_leaf=is_each):
+            if not is_each(node):
+                continue
+            for inner, leaf in jax.tree.leaves_with_path(node.value):
+                where = name + jax.tree_util.keystr((*outer, *inner))
+                if not getattr(leaf, "shape", ()):
+                    raise ValueError(
+                        f"`{where}` must be an array with one entry per solve along its first "
+                        f"axis, got {leaf!r}."
+                    )
+                lengths[where] = leaf.shape[0]
+    for where, length in lengths.items():
+        if length == 0:
+            raise ValueError(f"The batch is empty: the first axis of `{where}` has length 0.")
+    if len(set(lengths.values())) > 1:
+        found = ", ".join(f"`{where}` has {length}" for where, length in lengths.items())
+        raise ValueError(f"Leading axes differ, but all must count the solves: {found}.")
+    return next(iter(lengths.values()), None)

@@ -1,0 +1,67 @@
+"""Checks of constructor arguments. Arrays and `each` pass: their values may be traced."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxopt_lectures.core.each import Each
+
+MAX_DENSE_SIZE = 20_000
+_DEFERRED = (jax.Array, np.ndarray, Each)
+
+
+def check_number(
+    name: str, value: Any, low: float, high: float = math.inf, *, low_allowed: bool = False
+) -> None:
+    """Require a real number between `low` and `high`."""
+    if isinstance(value, _DEFERRED):
+        return
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"`{name}` must be a number, got {value!r}.")
+    if not (low < float(value) < high or (low_allowed and value == low)):
+        interval = f"{'[' if low_allowed else '('}{low:g}, {high:g})"
+        raise ValueError(f"`{name}` must lie in {interval}, got {value!r}.")
+
+
+def check_count(name: str, value: Any, least: int) -> int:
+    """Require an integer of at least `least`. It may size arrays, so it cannot be an array."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"`{name}` must be a Python int, got {value!r}.")
+    if not least <= int(value) < 2**31:
+        raise ValueError(f"`{name}` must be at least {least} and below 2**31, got {value}.")
+    return int(value)
+
+
+def store_count(owner: Any, name: str, least: int) -> None:
+    """Check the field `name` of a frozen record, and keep it as a Python int, which is static."""
+    object.__setattr__(owner, name, check_count(name, getattr(owner, name), least))
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    """Require one of the strings `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def check_scalars(name: str, options: Any) -> None:
+    """Require every leaf of `options` to be one number."""
+    for path, leaf in jax.tree.leaves_with_path(options):
+        if np.ndim(leaf):
+            raise ValueError(
+                f"`{name}{jax.tree_util.keystr(path)}` must be a scalar, got shape "
+                f"{np.shape(leaf)}. For one value per solve, use `solve_batch` with `each`."
+            )
+
+
+def check_dense_size(solver: str, x: jax.Array, instead: str) -> None:
+    """Refuse a problem too large for a solver that holds an n × n matrix."""
+    if x.size > MAX_DENSE_SIZE:
+        raise ValueError(
+            f"`{solver}` takes at most {MAX_DENSE_SIZE:,} variables, but `x0` has {x.size:,}: each "
+            f"n × n matrix would need {x.size**2 * x.dtype.itemsize / 2**30:,.1f} GiB. "
+            f"Use `{instead}`."
+        )

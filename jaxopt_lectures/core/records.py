@@ -1,0 +1,95 @@
+"""Frozen dataclasses that are pytrees: `record` for states, `spec` for problems and solvers."""
+
+import dataclasses
+from typing import Any, TypeAlias, TypeVar, dataclass_transform
+
+import jax
+import numpy as np
+
+PyTree: TypeAlias = Any
+Scalar: TypeAlias = float | jax.Array
+T = TypeVar("T")
+
+_LEAF_TYPES = (jax.Array, np.ndarray, np.number, np.bool_, float, complex, jax.ShapeDtypeStruct)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, kw_only_default=True)
+def record(cls: type[T]) -> type[T]:
+    """Make `cls` a record whose fields are all arrays, or pytrees of them."""
+    frozen = dataclasses.dataclass(frozen=True, eq=False, kw_only=True)(cls)
+    return jax.tree_util.register_dataclass(frozen)
+
+
+@jax.tree_util.register_static
+class Static:
+    """Holds a value in a pytree's structure, so that changing it recompiles."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        try:
+            hash(value)
+            self._key = (type(value), value)  # The type keeps 1 apart from True.
+        except TypeError:
+            self._key = (type(value), id(value))
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Static) and self._key == other._key
+
+    def __repr__(self) -> str:
+        return f"Static({self.value!r})"
+
+
+def box(tree: PyTree) -> PyTree:
+    """Wrap in `Static` every leaf that is neither an array nor a float."""
+    return jax.tree.map(
+        lambda leaf: leaf if isinstance(leaf, _LEAF_TYPES) or _is_spec(leaf) else Static(leaf),
+        tree,
+        is_leaf=_is_spec,
+    )
+
+
+def unbox(tree: PyTree) -> PyTree:
+    """Undo `box`."""
+    return jax.tree.map(
+        lambda leaf: leaf.value if isinstance(leaf, Static) else leaf,
+        tree,
+        is_leaf=lambda node: isinstance(node, Static) or _is_spec(node),
+    )
+
+
+_SPECS: set[type] = set()
+
+
+def _is_spec(node: Any) -> bool:
+    return type(node) in _SPECS
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+def spec(cls: type[T]) -> type[T]:
+    """Make `cls` a record in which arrays and floats are leaves and all else is static."""
+    frozen: Any = dataclasses.dataclass(frozen=True, eq=False)(cls)
+    names = [field.name for field in dataclasses.fields(frozen)]
+    keys = [jax.tree_util.GetAttrKey(name) for name in names]
+
+    def flatten(self: Any) -> tuple[PyTree, None]:
+        if "_children" in vars(self):
+            return self._children, None
+        return box(tuple(getattr(self, name) for name in names)), None
+
+    def flatten_with_keys(self: Any) -> tuple[PyTree, None]:
+        return list(zip(keys, flatten(self)[0], strict=True)), None
+
+    def unflatten(_: None, children: PyTree) -> T:
+        # JAX rebuilds pytrees around placeholders and axis numbers. Skipping the constructor
+        # spares them its checks, and remembering them keeps them leaves.
+        self = object.__new__(frozen)
+        children = tuple(children)
+        vars(self).update(zip(names, unbox(children), strict=True), _children=children)
+        return self
+
+    jax.tree_util.register_pytree_with_keys(frozen, flatten_with_keys, unflatten, flatten)
+    _SPECS.add(frozen)
+    return frozen

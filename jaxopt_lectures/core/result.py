@@ -1,0 +1,63 @@
+"""What the drivers return."""
+
+import jax
+import numpy as np
+
+from jaxopt_lectures.core.records import PyTree, record
+from jaxopt_lectures.core.solver import State
+from jaxopt_lectures.core.status import MESSAGES, Status
+
+
+@record
+class History:
+    """The state after each step: `max_steps + 1` rows, from the start on.
+
+    Rows past `num_steps` repeat the last. `x` is None unless the run had `history="x"`.
+    """
+
+    value: jax.Array
+    optimality: jax.Array
+    num_evals: jax.Array
+    x: PyTree
+
+
+@record
+class Result(State):
+    """The end of a run: the fields of a state, and these. A batch adds a first axis to all.
+
+    Attributes:
+        history: None unless asked for.
+        state: The solver's last state; in a batch, None unless `keep_state=True`.
+    """
+
+    history: History | None
+    state: PyTree
+
+    @property
+    def success(self) -> jax.Array:
+        """Whether the status is `CONVERGED` or `FINISHED`."""
+        return (self.status == Status.CONVERGED.value) | (self.status == Status.FINISHED.value)
+
+    @property
+    def message(self) -> str:
+        """Why the run stopped and what to try; for a batch, a line for each status met."""
+        codes, counts = np.unique(np.asarray(self.status), return_counts=True)
+        if np.ndim(self.status) == 0:
+            return MESSAGES[Status(codes[0])]
+        return "\n".join(
+            f"{count} of {counts.sum()} {Status(code).name}. {MESSAGES[Status(code)]}"
+            for code, count in zip(codes, counts, strict=True)
+        )
+
+
+@record
+class MultistartResult(Result):
+    """The best run of a multi-start.
+
+    Attributes:
+        runs: The result of the whole batch.
+        best_index: Which of them this is.
+    """
+
+    runs: Result
+    best_index: jax.Array

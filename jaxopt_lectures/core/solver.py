@@ -1,0 +1,85 @@
+"""The solver protocol: a state, and a pure transition on it."""
+
+import abc
+from dataclasses import KW_ONLY
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxopt_lectures.core.options import check_number, store_count
+from jaxopt_lectures.core.records import PyTree, Scalar, record, spec
+from jaxopt_lectures.core.status import Status
+
+
+@record
+class State:
+    """What every solver's state holds. Shapes and dtypes never change between steps.
+
+    Attributes:
+        x: The last accepted point.
+        value: `problem.value(x)`.
+        aux: The function's extra output at `x`, or None.
+        status: An int32 array, to compare with `Status`.
+        optimality: What `tol` bounds; for smooth solvers, the largest entry of the gradient.
+        num_steps: Calls of `step`.
+        num_iterations: Accepted moves.
+        num_evals: Evaluations of the function.
+    """
+
+    x: PyTree
+    value: jax.Array
+    aux: PyTree
+    status: jax.Array
+    optimality: jax.Array
+    num_steps: jax.Array
+    num_iterations: jax.Array
+    num_evals: jax.Array
+
+
+def common_fields(state: State) -> dict[str, Any]:
+    """The fields that `state` has because it is a `State`."""
+    return {name: getattr(state, name) for name in State.__annotations__}
+
+
+def is_running(state: State) -> jax.Array:
+    return state.status == Status.RUNNING.value
+
+
+class Solver(abc.ABC):
+    """A pure state transition. Every solver is a frozen dataclass and a pytree."""
+
+    max_steps: int
+
+    @abc.abstractmethod
+    def init(self, problem: Any, x0: PyTree, key: jax.Array | None = None) -> Any:
+        """The state at `x0`. Raises if the problem, the start or an option is unusable."""
+
+    @abc.abstractmethod
+    def _advance(self, problem: Any, state: Any) -> Any:
+        """One step from a state that is still running."""
+
+    def step(self, problem: Any, state: Any) -> Any:
+        """Do a bounded amount of work. A finished state comes back unchanged."""
+        return lax.cond(is_running(state), lambda: self._advance(problem, state), lambda: state)
+
+
+@spec
+class Method(Solver):
+    """A solver with a stopping test and a budget of its own.
+
+    Attributes:
+        tol: An absolute bound on `optimality`. None goes as far as the dtype allows.
+        max_steps: The most calls of `step` that a run may take.
+    """
+
+    _: KW_ONLY
+    tol: Scalar | None = None
+    max_steps: int = 10_000
+
+    def __post_init__(self) -> None:
+        if self.tol is not None:
+            check_number("tol", self.tol, 0, low_allowed=True)
+        if isinstance(self.tol, int):  # An int would be static, and recompile.
+            object.__setattr__(self, "tol", float(self.tol))
+        store_count(self, "max_steps", 0)

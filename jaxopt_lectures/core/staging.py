@@ -1,0 +1,69 @@
+"""Turns a user's function, with all that it closes over, into data that `jit` can see.
+
+Held as a static field, a function would hide its closure: a captured tracer would leak, and a
+changed array would give the old answer. So the drivers trace it at every call, pass what it
+captured as ordinary arguments, and reuse a compiled loop whenever the trace is the same.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr
+
+from jaxopt_lectures.core.each import is_each, one_solve
+from jaxopt_lectures.core.fingerprint import array_key, fingerprint
+from jaxopt_lectures.core.records import PyTree, box, spec, unbox
+
+
+class Program:
+    """A jaxpr without constants, equal to any other with the same `key`."""
+
+    def __init__(self, jaxpr: Jaxpr, output: PyTree, key: Hashable) -> None:
+        self.jaxpr = jaxpr
+        self.output = output
+        self._key = (key, jax.tree.structure(output))
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Program) and self._key == other._key)
+
+
+@spec
+class StagedFunction:
+    """Stands in for a function, for arguments like those it was staged with."""
+
+    program: Program
+    captured: PyTree
+
+    def __call__(self, *args: Any) -> PyTree:
+        operands = jax.tree.leaves((self.captured, box(args)))
+        outputs = jax.core.eval_jaxpr(self.program.jaxpr, (), *operands)
+        return jax.tree.structure(self.program.output).unflatten(outputs)
+
+
+def stage(function: Callable[..., Any], *args: Any) -> StagedFunction:
+    """Trace `function` as it is now. Arguments may be shapes, and may hold `each`."""
+
+    def call(boxed: PyTree) -> PyTree:  # A new object each time, or JAX would reuse its trace.
+        function, args = unbox(boxed)
+        return function(*args)
+
+    own = box(function)  # A callable that is a pytree has leaves of its own.
+    closed, output = jax.make_jaxpr(call, return_shape=True)(one_solve((own, box(args))))
+    traced = closed.jaxpr
+    inputs = [*traced.constvars, *traced.invars]
+    names = traced.debug_info._replace(arg_names=None)
+    jaxpr = Jaxpr((), inputs, traced.outvars, traced.eqns, traced.effects, names)
+
+    found = fingerprint(jaxpr)
+    key = (
+        found.key,
+        jax.tree.structure(own) if found.has_python else None,
+        tuple(map(array_key, closed.consts)) if found.rule_captures else None,
+    )
+    captured = (tuple(closed.consts), jax.tree.leaves(own, is_leaf=is_each))
+    return StagedFunction(Program(jaxpr, output, key), captured)

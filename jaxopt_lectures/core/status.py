@@ -1,0 +1,46 @@
+"""Why a run stopped."""
+
+import enum
+
+import jax
+import jax.numpy as jnp
+
+
+class Status(enum.IntEnum):
+    """The values of `result.status`. Later releases may add members, but keep these numbers."""
+
+    RUNNING = 0
+    CONVERGED = 1
+    FINISHED = 2
+    MAX_STEPS = 3
+    STALLED = 4
+    NOT_FINITE = 5
+    UNBOUNDED = 6
+    INFEASIBLE = 7
+
+
+MESSAGES = {
+    Status.RUNNING: "The run has not ended.",
+    Status.CONVERGED: "Converged: the optimality conditions hold to `tol`, or to working "
+    "precision if none was given.",
+    Status.FINISHED: "Finished its planned course, with no claim that the point is optimal.",
+    Status.MAX_STEPS: "Used all of `max_steps`. Raise it, go on from `x`, or rescale the "
+    "variables.",
+    Status.STALLED: "Stalled before the optimality conditions held. Check that the function is "
+    "smooth here and its gradient right; otherwise loosen `tol`, rescale the variables or use "
+    "float64.",
+    Status.NOT_FINITE: "The function or its gradient is NaN or infinite at the start, or wherever "
+    "the solver tried to go next. Check the start, the data, the function's domain and any step "
+    "size.",
+    Status.UNBOUNDED: "The value kept falling as far as the solver could follow it, so there may "
+    "be no minimum. Check the objective's sign, or regularise it.",
+    Status.INFEASIBLE: "Found no point that satisfies the constraints. Check that they agree.",
+}
+
+
+def first_that_holds(*cases: tuple[jax.Array | bool, Status | jax.Array]) -> jax.Array:
+    """The status of the first case whose condition holds, or `RUNNING`."""
+    status = jnp.int32(Status.RUNNING)
+    for condition, outcome in reversed(cases):
+        status = jnp.where(condition, jnp.int32(outcome), status)
+    return status

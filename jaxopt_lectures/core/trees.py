@@ -1,0 +1,50 @@
+"""Control flow and small operations on whole pytrees."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxopt_lectures.core.records import PyTree
+
+T = TypeVar("T")
+
+
+def select(condition: jax.Array, if_true: T, if_false: T) -> T:
+    """One of two like pytrees, both already computed."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def when(condition: jax.Array, compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` if `condition` holds. Unlike `cond`, `vmap` skips it when no lane needs it."""
+    return lax.while_loop(
+        lambda carry: carry[0], lambda _: (jnp.array(False), compute()), (condition, otherwise)
+    )[1]
+
+
+def blank(shapes: PyTree, *leading: int) -> PyTree:
+    """Zeros shaped like `shapes`, behind the axes `leading`."""
+    return jax.tree.map(lambda leaf: jnp.zeros((*leading, *leaf.shape), leaf.dtype), shapes)
+
+
+def set_row(table: T, index: jax.Array, row: PyTree) -> T:
+    """Replace entry `index` of every leaf. Unlike `.at[].set`, this needs no scatter."""
+    return jax.tree.map(
+        lambda rows, new: lax.dynamic_update_index_in_dim(
+            rows, new, index, 0, allow_negative_indices=False
+        ),
+        table,
+        row,
+    )
+
+
+def get_row(table: T, index: jax.Array) -> T:
+    """Entry `index` of every leaf."""
+    return jax.tree.map(
+        lambda rows: lax.dynamic_index_in_dim(
+            rows, index, keepdims=False, allow_negative_indices=False
+        ),
+        table,
+    )

@@ -1,0 +1,132 @@
+"""Solvers run one after another."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxopt_lectures.core.each import Each
+from jaxopt_lectures.core.records import PyTree, record, spec
+from jaxopt_lectures.core.result import Result
+from jaxopt_lectures.core.solver import Solver, State, common_fields, is_running
+from jaxopt_lectures.core.trees import blank
+from jaxopt_lectures.drivers.history import join_histories
+from jaxopt_lectures.drivers.loop import Task
+
+_COUNTERS = ("num_steps", "num_iterations", "num_evals")
+
+
+@record
+class ChainState(State):
+    """Adds the index of the present `stage`, and the `states` of all; later ones are zeros."""
+
+    stage: jax.Array
+    states: tuple[Any, ...]
+    key: jax.Array | None
+
+
+@spec
+class Chain(Solver):
+    """Start each solver where the last ended, however it ended.
+
+    Each stage has its own `tol` and `max_steps`. The status is the last stage's, and the
+    counters and the history cover all.
+    """
+
+    stages: tuple[Solver, ...]
+
+    def __init__(self, *solvers: Solver, stages: tuple[Solver, ...] = ()) -> None:
+        flat: list[Solver] = []
+        for index, solver in enumerate((*solvers, *stages)):
+            if not isinstance(solver, Solver):
+                raise TypeError(f"Stage {index} of `Chain` must be a solver, got {solver!r}.")
+            flat += solver.stages if isinstance(solver, Chain) else [solver]
+        if not flat:
+            raise ValueError("`Chain` needs at least one solver.")
+        object.__setattr__(self, "stages", tuple(flat))
+
+    @property
+    def max_steps(self) -> int:  # type: ignore[override]
+        return sum(stage.max_steps for stage in self.stages)
+
+    def init(self, problem: Any, x0: PyTree, key: jax.Array | None = None) -> ChainState:
+        first = self.stages[0].init(problem, x0, _stage_key(key, 0))
+        later = [
+            blank(jax.eval_shape(stage.init, problem, first.x, key)) for stage in self.stages[1:]
+        ]
+        return self._hand_over(problem, _chain_state(0, (first, *later), key))
+
+    def _advance(self, problem: Any, state: ChainState) -> ChainState:
+        def advance(index: int) -> ChainState:
+            return _with_stage(
+                state, index, self.stages[index]._advance(problem, state.states[index])
+            )
+
+        branches = [functools.partial(advance, index) for index in range(len(self.stages))]
+        return self._hand_over(problem, lax.switch(state.stage, branches))
+
+    def _hand_over(self, problem: Any, state: ChainState) -> ChainState:
+        """Start the next stage if the present one has ended, and again if that ends at once."""
+
+        def start(index: int, state: ChainState) -> ChainState:
+            key = _stage_key(state.key, index)
+            return _with_stage(state, index, self.stages[index].init(problem, state.x, key))
+
+        for index in range(1, len(self.stages)):
+            due = (state.stage == index - 1) & ~is_running(state)
+            state = lax.cond(due, functools.partial(start, index), lambda same: same, state)
+        return state
+
+
+def _stage_key(key: jax.Array | None, index: int) -> jax.Array | None:
+    return None if key is None else jax.random.fold_in(key, index)
+
+
+def _with_stage(state: ChainState, index: int, new: State) -> ChainState:
+    return _chain_state(index, (*state.states[:index], new, *state.states[index + 1 :]), state.key)
+
+
+def _chain_state(index: int, states: tuple[Any, ...], key: jax.Array | None) -> ChainState:
+    fields = common_fields(states[index]) | _totals(states)
+    return ChainState(**fields, stage=jnp.int32(index), states=states, key=key)
+
+
+def _totals(states: tuple[State, ...]) -> dict[str, Any]:
+    return {name: sum(getattr(state, name) for state in states) for name in _COUNTERS}
+
+
+def run_stages(task: Task, run: Callable[[Task], Result], batched: bool) -> Result:
+    """`run(task)`, but a chain goes stage by stage: abreast, every lane would pay for them all."""
+    if not isinstance(task.solver, Chain):
+        return run(task)
+    results: list[Result] = []
+    x0 = task.x0
+    for index, stage in enumerate(task.solver.stages):
+        fold = functools.partial(_stage_key, index=index)
+        key = jax.tree.map(jax.vmap(fold) if batched else fold, task.key)
+        results.append(run(replace(task, x0=x0, solver=stage, key=key)))
+        x0 = Each(results[-1].x) if batched else results[-1].x
+    key = next(iter(jax.tree.leaves(task.key)), None)
+    return (_join_batches if batched else _join)(tuple(results), key)
+
+
+@jax.jit
+def _join(results: tuple[Result, ...], key: jax.Array | None) -> Result:
+    whole = results[0]
+    for result in results[1:]:
+        history = result.history
+        if history is not None and whole.history is not None:
+            history = replace(history, num_evals=history.num_evals + whole.num_evals)
+            history = join_histories(whole.history, whole.num_steps, history)
+        whole = replace(result, history=history, **_totals((whole, result)))
+    if whole.state is None:
+        return whole
+    states = tuple(result.state for result in results)
+    return replace(whole, state=_chain_state(len(states) - 1, states, key))
+
+
+_join_batches = jax.jit(jax.vmap(_join))

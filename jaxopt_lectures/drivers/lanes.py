@@ -1,0 +1,68 @@
+"""Runs a stretch of a batch in one program: one solve after another, or several abreast."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxopt_lectures.core.each import one_solve, split
+from jaxopt_lectures.core.result import Result
+from jaxopt_lectures.core.solver import is_running
+from jaxopt_lectures.core.trees import blank, get_row, select, set_row
+from jaxopt_lectures.drivers.loop import Progress, Task, run
+
+
+def one_by_one(task: Task, first: jax.Array, count: jax.Array, room: int) -> Result:
+    """Solves `first` to `first + count` of the batch, in a table of `room` rows."""
+    contents, fill = split(task)
+
+    def solve(row: jax.Array, table: Result) -> Result:
+        return set_row(table, row, run(fill(get_row(contents, first + row))))
+
+    return lax.fori_loop(0, count, solve, blank(run.eval_shape(one_solve(task)), room))
+
+
+def abreast(
+    task: Task, first: jax.Array, count: jax.Array, room: int, width: int, stride: int
+) -> Result:
+    """As `one_by_one`, in `width` lanes. Every `stride` steps, free lanes take new solves."""
+    contents, fill = split(task)
+
+    def in_lanes(rows: jax.Array, method: Callable[..., Any]) -> Callable[..., Any]:
+        index = first + jnp.minimum(rows, count - 1)  # A lane past the end repeats the last solve.
+        own = jax.tree.map(lambda leaf: jnp.take(leaf, index, axis=0, mode="clip"), contents)
+        return lambda *rest: jax.vmap(lambda own, *rest: method(fill(own), *rest))(own, *rest)
+
+    def travel(rows: jax.Array, lanes: Progress) -> Progress:
+        step = in_lanes(rows, Task.step)
+        return lax.fori_loop(0, stride, lambda _, lanes: step(lanes), lanes)
+
+    rows = jnp.arange(width, dtype=jnp.int32)
+    if width == room:  # Every solve has a lane, so none is refilled.
+        lanes = lax.while_loop(
+            lambda lanes: jnp.any(is_running(lanes.state)),
+            lambda lanes: travel(rows, lanes),
+            in_lanes(rows, Task.begin)(),
+        )
+        return in_lanes(rows, Task.report)(lanes)
+
+    def trip(carry: tuple[jax.Array, jax.Array, Progress, Result]) -> tuple[Any, ...]:
+        rows, free, lanes, table = carry
+        lanes = travel(rows, jax.vmap(select)(free, in_lanes(rows, Task.begin)(), lanes))
+        free = ~is_running(lanes.state)
+        target = jnp.where(free & (rows < count), rows, room)
+        results = in_lanes(rows, Task.report)(lanes)
+        table = jax.tree.map(lambda old, new: old.at[target].set(new, mode="drop"), table, results)
+        rows = jnp.where(free, jnp.max(rows) + jnp.cumsum(free, dtype=jnp.int32), rows)
+        return rows, free, lanes, table
+
+    single = one_solve(task)
+    start = (
+        rows,
+        jnp.ones(width, bool),
+        blank(jax.eval_shape(Task.begin, single), width),
+        blank(run.eval_shape(single), room),
+    )
+    return lax.while_loop(lambda carry: jnp.any(carry[0] < count), trip, start)[-1]

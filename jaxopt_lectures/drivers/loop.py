@@ -1,0 +1,66 @@
+"""The one loop: start a solver, step it while it runs, and report."""
+
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxopt_lectures.core.records import PyTree, Static, record
+from jaxopt_lectures.core.result import History, Result
+from jaxopt_lectures.core.solver import Solver, common_fields, is_running
+from jaxopt_lectures.drivers.history import close_history, open_history, write_history
+
+
+@record
+class Progress:
+    """A run under way."""
+
+    state: Any
+    history: History | None
+
+
+@record
+class Task:
+    """All the inputs of a solve. In a batch, those that differ are wrapped in `Each`.
+
+    Attributes:
+        history: The `history=` argument.
+        keep_state: Whether the result holds the last state.
+    """
+
+    problem: Any
+    x0: PyTree
+    solver: Solver
+    key: jax.Array | None
+    history: Static
+    keep_state: Static
+
+    def begin(self) -> Progress:
+        state = self.solver.init(self.problem, self.x0, self.key)
+        history = open_history(state, self.solver.max_steps, self.history.value)
+        return Progress(state=state, history=history)
+
+    def advance(self, progress: Progress) -> Progress:
+        """One step of a run that has not ended."""
+        state = self.solver._advance(self.problem, progress.state)
+        return Progress(state=state, history=write_history(progress.history, state))
+
+    def step(self, progress: Progress) -> Progress:
+        """One step, or none if the run has ended."""
+        state = self.solver.step(self.problem, progress.state)
+        return Progress(state=state, history=write_history(progress.history, state))
+
+    def report(self, progress: Progress) -> Result:
+        state = progress.state
+        return Result(
+            **common_fields(state),
+            history=close_history(progress.history, state.num_steps),
+            state=state if self.keep_state.value else None,
+        )
+
+
+@jax.jit
+def run(task: Task) -> Result:
+    """One solve, from start to end."""
+    end = lax.while_loop(lambda progress: is_running(progress.state), task.advance, task.begin())
+    return task.report(end)

@@ -1,0 +1,1 @@
+"""Every factorisation and iterative linear solver that the methods use."""

@@ -1,0 +1,361 @@
+"""The one step that all smooth methods share: try a point, judge it, and plan the next.
+
+A method supplies directions and a step rule judges trials; `stopping` says when to end.
+"""
+
+import abc
+from dataclasses import KW_ONLY, field, replace
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxopt_lectures.core.derivatives import Surface
+from jaxopt_lectures.core.flat import as_start
+from jaxopt_lectures.core.objective import Objective
+from jaxopt_lectures.core.options import check_scalars
+from jaxopt_lectures.core.records import PyTree, record, spec
+from jaxopt_lectures.core.solver import Method, State
+from jaxopt_lectures.core.status import Status, first_that_holds
+from jaxopt_lectures.core.trees import select
+from jaxopt_lectures.linalg.products import dot, max_norm
+from jaxopt_lectures.smooth import stopping
+from jaxopt_lectures.smooth.geometry import Heading, Line, Move, Point
+from jaxopt_lectures.smooth.steps.rule import StepRule, Trial
+from jaxopt_lectures.smooth.steps.wolfe import WolfeSearch
+from jaxopt_lectures.smooth.stopping import Precision, Watch
+
+
+@record
+class Plan:
+    """What to try next, and what bears on that. `fresh` is as in `Move`."""
+
+    line: Line
+    watch: Watch
+    fresh: jax.Array
+
+
+@record
+class DescentState(State):
+    """Adds the flat `gradient` at x, the method's `memory` and the `plan`."""
+
+    gradient: jax.Array
+    memory: PyTree
+    plan: Plan
+
+
+@spec
+class DescentSolver(Method):
+    """A method that moves along one direction after another."""
+
+    # Whether the method sees the Hessian, and so needs no curvature from its moves.
+    _second_order: ClassVar[bool] = False
+
+    @property
+    @abc.abstractmethod
+    def _rule(self) -> StepRule: ...
+
+    def _start(self, surface: Surface, here: Point, precision: Precision) -> Heading:
+        """The first heading: by default steepest descent, by about one unit."""
+        return replace(_steepest(here), memory=self._empty_memory(here.x))
+
+    def _empty_memory(self, x: jax.Array) -> PyTree:
+        return None
+
+    @abc.abstractmethod
+    def _steer(
+        self, surface: Surface, here: Point, precision: Precision, memory: PyTree, move: Move
+    ) -> Heading:
+        """The heading after `move`. Only its memory counts unless the move was accepted."""
+
+    def init(self, problem: Objective, x0: PyTree, key: jax.Array | None = None) -> DescentState:
+        if not isinstance(problem, Objective):
+            raise TypeError(
+                f"`problem` must be an `Objective`, got {problem!r}. Wrap a function as "
+                "`Objective(fun)`."
+            )
+        check_scalars("solver", self)
+        x0 = as_start(x0)
+        surface = Surface(problem, x0)
+        here, aux = _evaluate(surface, surface.view.ravel(x0))
+        precision = _precision(surface, here)
+        watch = Watch.start(here, precision)
+        heading = self._start(surface, here, precision)
+        search = self._rule.init(jnp.zeros_like(here.optimality))
+        finite = jnp.isfinite(here.value) & _all_finite(here.x) & _all_finite(here.gradient)
+        return DescentState(
+            x=x0,
+            value=here.value,
+            aux=aux,
+            status=first_that_holds(
+                (here.value == -jnp.inf, Status.UNBOUNDED),
+                (~finite, Status.NOT_FINITE),
+                (self._has_converged(here, heading), Status.CONVERGED),
+                (self.max_steps == 0, Status.MAX_STEPS),
+            ),
+            optimality=here.optimality,
+            num_steps=jnp.int32(0),
+            num_iterations=jnp.int32(0),
+            num_evals=jnp.int32(1),
+            gradient=here.gradient,
+            memory=heading.memory,
+            plan=Plan(
+                line=self._aim(here, heading, search, watch), watch=watch, fresh=jnp.array(True)
+            ),
+        )
+
+    def _advance(self, problem: Objective, state: DescentState) -> DescentState:
+        surface = Surface(problem, state.x)
+        line, watch = state.plan.line, state.plan.watch
+        origin = Point(
+            x=surface.view.ravel(state.x),
+            value=state.value,
+            gradient=state.gradient,
+            optimality=state.optimality,
+        )
+        precision = _precision(surface, origin)
+
+        # Try one point, and let the step rule judge it.
+        tried, aux = _evaluate(surface, origin.x + line.step * line.direction)
+        trial = _measure(line, origin, tried, precision)
+        finite, probing = trial.rise < jnp.inf, watch.probing
+        decision = self._rule.judge(line.search, trial)
+        decision = jax.tree.map(lambda leaf: _like(leaf, line.step), decision)
+        ran_away = (trial.rise < 0) & (trial.slope < 0) & (max_norm(tried.x) > watch.horizon)
+        accepted = (decision.accept | ran_away) & ~probing
+        here = select(accepted, tried, origin)
+
+        # Plan the next: a new direction after a move, otherwise another step along this one.
+        move = _describe(state.plan, origin, tried, trial, accepted, precision)
+        heading = self._steer(surface, here, precision, state.memory, move)
+        onward = self._aim(here, heading, decision.memory, watch)
+        retry = replace(line, step=decision.step, search=decision.memory)
+
+        distance = line.step * line.reach
+        lost = (distance < precision.least_move) & (accepted | (decision.step <= line.step))
+        if self.tol is not None:  # The user's tolerance may lie beyond the default's.
+            lost &= here.optimality >= watch.lowest_optimality / 2
+        blocked = ~finite | (watch.blocked & ~(accepted & (distance > precision.probe)))
+        watch = watch.after_trial(here, accepted, trial.rise > trial.noise, blocked)
+        plan = Plan(
+            line=select(accepted, onward, retry), watch=watch, fresh=move.fresh & ~move.usable
+        )
+
+        halted = lost | watch.out_of_patience | ~(plan.line.step * plan.line.reach < jnp.inf)
+        astray = accepted & ~(_descends(onward) & (move.usable | self._second_order))
+        plan, verdict = lax.cond(
+            probing | halted | astray,
+            lambda: _first_case(
+                (probing, self._after_probe(state.plan, origin, tried, finite, precision)),
+                (
+                    halted & ~(astray & ~lost & ~watch.out_of_patience),
+                    _probe(plan, here, precision),
+                ),
+                self._recover(plan, here, distance, move),
+            ),
+            lambda: (plan, first_that_holds()),
+        )
+
+        num_steps = state.num_steps + 1
+        return DescentState(
+            x=surface.view.unravel(here.x),
+            value=here.value,
+            aux=select(accepted, aux, state.aux),
+            status=first_that_holds(
+                ((tried.value == -jnp.inf) & ~probing | ran_away, Status.UNBOUNDED),
+                (accepted & self._has_converged(here, heading), Status.CONVERGED),
+                (self._rule.has_diverged(line.search, trial) & ~probing, Status.NOT_FINITE),
+                (verdict != Status.RUNNING.value, verdict),
+                (num_steps >= self.max_steps, Status.MAX_STEPS),
+            ),
+            optimality=here.optimality,
+            num_steps=num_steps,
+            num_iterations=state.num_iterations + accepted,
+            num_evals=state.num_evals + 1,
+            gradient=here.gradient,
+            memory=heading.memory,
+            plan=plan,
+        )
+
+    def _within_tol(self, here: Point) -> jax.Array:
+        return here.optimality <= (0 if self.tol is None else self.tol)
+
+    def _has_converged(self, here: Point, heading: Heading) -> jax.Array:
+        settled = heading.settled if self.tol is None else False
+        return (self._within_tol(here) | settled) & jnp.logical_not(heading.saddle)
+
+    def _aim(self, here: Point, heading: Heading, search: PyTree, watch: Watch) -> Line:
+        """Begin a search along `heading`."""
+        zero = jnp.zeros_like(here.optimality)
+        multiplier = self._rule.first_step(search, zero + heading.guess)
+        direction = multiplier * heading.direction
+        concavity = zero if heading.concavity is None else multiplier**2 * heading.concavity
+        return Line(
+            direction=direction,
+            multiplier=multiplier,
+            slope=dot(here.gradient, direction),
+            concavity=concavity if self._second_order else None,
+            reach=watch.reach(here.x, direction),
+            step=zero + 1,
+            search=self._rule.begin(search, zero),
+        )
+
+    def _recover(
+        self, plan: Plan, here: Point, distance: jax.Array, move: Move
+    ) -> tuple[Plan, jax.Array]:
+        """Go on after a move that showed no positive curvature, or led to no way down."""
+        line = plan.line
+        keep = _descends(line) & ~(plan.fresh & (not self._second_order))
+        direction = jnp.where(keep, line.direction / line.multiplier, -here.gradient)
+        # Without curvature nothing gives the step a length: go twice as far as last time.
+        guess = jnp.minimum(2 * distance, 1e3) / plan.watch.reach(here.x, direction)
+        line = self._aim(here, Heading(direction=direction, guess=guess), line.search, plan.watch)
+        return replace(plan, line=line, fresh=plan.fresh | ~keep), first_that_holds()
+
+    def _after_probe(
+        self, plan: Plan, here: Point, probed: Point, finite: jax.Array, precision: Precision
+    ) -> tuple[Plan, jax.Array]:
+        """Restart, or give the verdict. A probe that left the domain is first shortened."""
+        line, watch = plan.line, plan.watch
+        shorter = replace(plan, line=replace(line, step=line.step / 16))
+        shorten = ~finite & (line.step * line.reach > 16 * precision.least_move)
+
+        if self._rule.searches:
+            direction = stopping.restart_direction(here, probed)
+            # In the gradient's units, as the methods that build on the last direction expect.
+            guess = max_norm(direction) / here.optimality
+            heading = Heading(direction=direction / guess, guess=guess)
+        else:
+            heading = _steepest(here)
+        restart = Plan(
+            line=self._aim(here, heading, line.search, watch),
+            watch=replace(watch, probing=jnp.array(False), idle=jnp.int32(0), last_halt=here),
+            fresh=jnp.array(True),
+        )
+        go_on = watch.got_anywhere(here, precision) & finite & _descends(restart.line)
+
+        converged = self._within_tol(here)
+        if self.tol is None:
+            converged |= finite & stopping.is_stationary(here, probed, precision)
+        verdict = first_that_holds(
+            (shorten | go_on, Status.RUNNING),
+            (converged, Status.CONVERGED),
+            (watch.blocked, Status.NOT_FINITE),
+            (True, Status.STALLED),
+        )
+        return select(shorten, shorter, restart), verdict
+
+
+@spec
+class LineSearchSolver(DescentSolver):
+    """A method that takes any step rule as `line_search`."""
+
+    _: KW_ONLY
+    line_search: StepRule = field(default_factory=WolfeSearch)
+
+    _wolfe_curvature: ClassVar[float] = 0.9
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.line_search, StepRule):
+            raise TypeError(
+                "`line_search` must be a step rule, such as `WolfeSearch()` or `FixedStep(0.1)`; "
+                f"got {self.line_search!r}."
+            )
+
+    @property
+    def _rule(self) -> StepRule:
+        return self.line_search.suited_to(self._wolfe_curvature)
+
+
+def _evaluate(surface: Surface, x: jax.Array) -> tuple[Point, PyTree]:
+    x = surface.view.ravel(surface.view.unravel(x))  # Rounds each entry to its own dtype.
+    gradient, (value, aux) = surface.gradient_and_output(x)
+    return Point(x=x, value=value, gradient=gradient, optimality=max_norm(gradient)), aux
+
+
+def _precision(surface: Surface, point: Point) -> Precision:
+    return Precision(max(surface.view.eps, float(jnp.finfo(point.value.dtype).eps)))
+
+
+def _all_finite(vector: jax.Array) -> jax.Array:
+    return jnp.all(jnp.isfinite(vector))
+
+
+def _like(leaf: jax.Array, model: jax.Array) -> jax.Array:
+    """Undo the promotion that a float64 option causes in a float32 run."""
+    return leaf.astype(model.dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+
+def _steepest(here: Point) -> Heading:
+    g = here.gradient / here.optimality
+    return Heading(direction=-here.gradient, guess=1 / jnp.sqrt(dot(g, g)) / here.optimality)
+
+
+def _descends(line: Line) -> jax.Array:
+    slope = line.mean_slope()
+    return (slope < 0) & (slope > -jnp.inf)
+
+
+def _measure(line: Line, origin: Point, tried: Point, precision: Precision) -> Trial:
+    """What `tried` shows about the function along `line`."""
+    slope = dot(tried.gradient, line.direction)
+    finite = jnp.isfinite(tried.value) & jnp.isfinite(slope)
+    measured = (tried.value - origin.value).astype(slope.dtype)
+
+    # Terms of size xᵀHx may cancel in the value, and leave their rounding errors behind.
+    distance = line.step * line.reach
+    cancelled = jnp.abs(slope - line.slope) / line.reach / distance
+    noise = precision.noise(origin.value).astype(slope.dtype) + 8 * precision.eps * cancelled
+    # The trapezoid rule on the slopes has none of that noise. Where the two agree, it is better.
+    estimated = line.step * (line.slope + slope) / 2
+    rise = jnp.where(jnp.abs(measured - estimated) <= noise, estimated, measured)
+    return Trial(
+        step=line.step,
+        rise=jnp.where(finite, rise, jnp.inf),
+        slope=jnp.where(finite, slope, jnp.nan),
+        first_slope=line.mean_slope(),
+        noise=noise,
+    )
+
+
+def _describe(
+    plan: Plan, origin: Point, tried: Point, trial: Trial, accepted: jax.Array, precision: Precision
+) -> Move:
+    # Masked, so that a method can multiply them by zero even after a non-finite trial.
+    s = jnp.where(accepted, tried.x - origin.x, 0)
+    y = jnp.where(accepted, tried.gradient - origin.gradient, 0)
+    sy = dot(s, y)
+    least = jnp.maximum(-precision.eps * trial.step * plan.line.slope, jnp.finfo(sy.dtype).tiny)
+    return Move(
+        origin=origin,
+        line=plan.line,
+        rise=trial.rise,
+        s=s,
+        y=y,
+        sy=sy,
+        accepted=accepted,
+        usable=sy > least,
+        fresh=plan.fresh,
+        unit=1 / jnp.maximum(origin.optimality, jnp.where(accepted, tried.optimality, 0)),
+    )
+
+
+def _probe(plan: Plan, here: Point, precision: Precision) -> tuple[Plan, jax.Array]:
+    direction = stopping.probe_direction(here, precision)
+    line = replace(
+        plan.line,
+        direction=direction,
+        reach=plan.watch.reach(here.x, direction),
+        step=jnp.ones_like(plan.line.step),
+    )
+    watch = replace(plan.watch, probing=jnp.array(True))
+    return replace(plan, line=line, watch=watch), first_that_holds()
+
+
+def _first_case(*cases: Any) -> Any:
+    *tested, chosen = cases
+    for condition, outcome in reversed(tested):
+        chosen = select(condition, outcome, chosen)
+    return chosen

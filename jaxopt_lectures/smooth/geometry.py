@@ -1,0 +1,111 @@
+"""The records that the descent loop and its methods pass between them."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lectures.core.records import PyTree, Scalar, record
+from jaxopt_lectures.linalg.products import dot
+
+
+@record
+class Point:
+    """A flat `x` with its value, gradient and the gradient's largest entry."""
+
+    x: jax.Array
+    value: jax.Array
+    gradient: jax.Array
+    optimality: jax.Array
+
+
+@record
+class Line:
+    """The line being searched. The next trial is x + `step`·`direction`.
+
+    Attributes:
+        direction: The method's direction times `multiplier`, the first step length.
+        slope: gᵀ`direction`.
+        concavity: dᵀHd where a method has found it negative, otherwise zero or None.
+        reach: The largest entry of `direction`, relative to the size of that entry of x.
+        search: The step rule's memory.
+    """
+
+    direction: jax.Array
+    multiplier: jax.Array
+    slope: jax.Array
+    concavity: jax.Array | None
+    reach: jax.Array
+    step: jax.Array
+    search: PyTree
+
+    def mean_slope(self) -> jax.Array:
+        """The model's mean slope between x and the next trial."""
+        if self.concavity is None:
+            return self.slope
+        return self.slope + self.step * self.concavity / 2
+
+
+@record
+class Move:
+    """What the last trial showed.
+
+    Attributes:
+        origin: Where it began.
+        line: The line that it lay on.
+        rise: The change in value.
+        s: The change in x.
+        y: The change in gradient.
+        sy: sᵀy.
+        accepted: Whether the solver moved. If not, a method must leave its memory as it is.
+        usable: Whether it moved and found positive curvature.
+        fresh: Whether a method should forget what it learned before this move.
+        unit: About 1/‖g‖. Gradients times this can be squared without overflow.
+    """
+
+    origin: Point
+    line: Line
+    rise: jax.Array
+    s: jax.Array
+    y: jax.Array
+    sy: jax.Array
+    accepted: jax.Array
+    usable: jax.Array
+    fresh: jax.Array
+    unit: jax.Array
+
+    def inverse_curvature(self) -> jax.Array:
+        """sᵀy / yᵀy, the multiple of the identity that best maps y to s."""
+        y = self.unit * self.y
+        return self.unit * self.sy / dot(y, y) * self.unit
+
+    def model_step(self, gradient: jax.Array, direction: jax.Array) -> jax.Array:
+        """The best step along `direction` if its curvature is that of this move, sᵀy / sᵀs."""
+        g, d = self.unit * gradient, self.unit * direction
+        step = -dot(g, d) / dot(d, d) * dot(self.s, self.s) / self.sy
+        return jnp.where(self.usable, step, self.unit)
+
+
+@record
+class Heading:
+    """Where a method wants to go next.
+
+    Attributes:
+        memory: What it carries to the next iteration.
+        guess: The multiple of `direction` that a search should try first.
+        concavity: As in `Line`.
+        saddle: Whether it has seen the surface curve down here, so that this is no minimum.
+        settled: Whether it can tell that only rounding separates x from a minimiser.
+    """
+
+    direction: jax.Array
+    memory: PyTree = None
+    guess: Scalar = 1.0
+    concavity: jax.Array | None = None
+    saddle: jax.Array | bool = False
+    settled: jax.Array | bool = False
+
+    @classmethod
+    def unset(cls, here: Point) -> "Heading":
+        """A heading to nowhere whose fields are all arrays, for a branch to fill in."""
+        zero, no = jnp.zeros_like(here.optimality), jnp.array(False)
+        direction = jnp.zeros_like(here.x)
+        return cls(direction=direction, guess=zero + 1, concavity=zero, saddle=no, settled=no)

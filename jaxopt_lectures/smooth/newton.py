@@ -1,0 +1,98 @@
+"""Newton's method with a dense Hessian."""
+
+from dataclasses import replace
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lectures.core.derivatives import Surface
+from jaxopt_lectures.core.options import check_dense_size
+from jaxopt_lectures.core.records import spec
+from jaxopt_lectures.core.trees import when
+from jaxopt_lectures.linalg.cholesky import solve_positive_definite
+from jaxopt_lectures.linalg.eigen import eigh
+from jaxopt_lectures.linalg.products import dot, matvec, max_norm, outer, vecmat
+from jaxopt_lectures.smooth.descent import LineSearchSolver
+from jaxopt_lectures.smooth.geometry import Heading, Move, Point
+from jaxopt_lectures.smooth.stopping import Precision
+
+_LONGEST_UNTRUSTED = 10  # In units of |x| + 1: the longest step where H is not positive definite.
+
+
+@spec
+class Newton(LineSearchSolver):
+    """d = −H⁻¹g. A convex quadratic takes one iteration.
+
+    Where H is not positive definite, its eigenvalues are replaced by their sizes, and the step
+    also follows the most negative curvature, so the method leaves saddles and maxima even where
+    the gradient is zero. An iteration costs n Hessian–vector products and n³ operations.
+    """
+
+    _second_order: ClassVar[bool] = True
+
+    def _start(self, surface: Surface, here: Point, precision: Precision) -> Heading:
+        check_dense_size("Newton", here.x, instead="NewtonCG")
+        return _newton_heading(surface, here, precision)
+
+    def _steer(
+        self, surface: Surface, here: Point, precision: Precision, memory: None, move: Move
+    ) -> Heading:
+        return when(
+            move.accepted, lambda: _newton_heading(surface, here, precision), Heading.unset(here)
+        )
+
+
+def _newton_heading(surface: Surface, here: Point, precision: Precision) -> Heading:
+    hessian, g, scale = surface.hessian(here.x), here.gradient, jnp.abs(here.x) + 1
+    direction, convex = solve_positive_definite(hessian, -g)
+    reach = max_norm(direction / scale)
+    # Rounding x would cause a gradient this large, and the step that it calls for is negligible.
+    rounding = 4 * g.size**0.5 * precision.eps * vecmat(scale, jnp.abs(hessian))
+    settled = jnp.all(jnp.abs(g) <= rounding) & (
+        max_norm(direction / (jnp.abs(here.x) + precision.probe)) < precision.probe
+    )
+    newton = replace(
+        Heading.unset(here),
+        direction=direction,
+        guess=jnp.minimum(1, 1 / (precision.eps * reach)),
+        settled=settled,
+    )
+    return when(~convex, lambda: _safeguarded(hessian, here, precision), newton)
+
+
+def _safeguarded(hessian: jax.Array, here: Point, precision: Precision) -> Heading:
+    """The step for |H|, lengthened along the most negative curvature."""
+    hessian = jnp.where(jnp.isfinite(hessian), hessian, 0)
+    units = _equilibrate(hessian)
+    values, vectors = eigh(hessian * outer(units, units))
+    sizes = jnp.maximum(jnp.abs(values), precision.eps**0.75)
+    weights = -matvec(vectors, units * here.gradient) / sizes
+
+    scale = jnp.abs(here.x) + 1
+    saddle = jnp.min(values) < -precision.probe
+    lowest = jnp.arange(values.size) == jnp.argmin(values)
+    # Go as far along it as along the rest; or a whole unit, once the rest has nothing to offer.
+    unit_length = 1 / max_norm(units * vecmat(lowest.astype(units.dtype), vectors) / scale)
+    length = max_norm(weights)
+    length = jnp.where(length < precision.probe * unit_length, unit_length, length)
+    weights = jnp.where(saddle & lowest, jnp.where(weights < 0, -length, length), weights)
+
+    direction = units * vecmat(weights, vectors)
+    return replace(
+        Heading.unset(here),
+        direction=direction,
+        guess=jnp.minimum(1, _LONGEST_UNTRUSTED / max_norm(direction / scale)),
+        concavity=jnp.minimum(dot(values * weights, weights), 0),
+        saddle=saddle,
+    )
+
+
+def _equilibrate(matrix: jax.Array) -> jax.Array:
+    """Units u that give every non-zero row of uAu a largest entry near 1 (Ruiz, 2001)."""
+    largest = max_norm(matrix)
+    units = jnp.full(len(matrix), jnp.where(largest > 0, 1 / jnp.sqrt(largest), 1))
+    for _ in range(4):
+        rows = jnp.max(jnp.abs(matrix * units[:, None]), axis=0) * units
+        units /= jnp.sqrt(jnp.where(rows > 0, rows, 1))
+    return units

@@ -1,0 +1,137 @@
+"""The matrix-free trust-region Newton method."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, replace
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lectures.core.derivatives import Surface
+from jaxopt_lectures.core.options import store_count
+from jaxopt_lectures.core.records import record, spec
+from jaxopt_lectures.core.trees import select, when
+from jaxopt_lectures.linalg.products import dot, generic_vector, max_norm
+from jaxopt_lectures.linalg.truncated_cg import truncated_cg
+from jaxopt_lectures.smooth.descent import DescentSolver
+from jaxopt_lectures.smooth.geometry import Heading, Move, Point
+from jaxopt_lectures.smooth.steps.backtracking import BacktrackingSearch
+from jaxopt_lectures.smooth.steps.rule import StepRule
+from jaxopt_lectures.smooth.stopping import Precision
+
+
+@record
+class Region:
+    """The trust region's `radius`, the rise that the model `predicted` for the step in hand, and
+    the size of the run's first gradient."""
+
+    radius: jax.Array
+    predicted: jax.Array
+    first_optimality: jax.Array
+
+
+@spec
+class NewtonCG(DescentSolver):
+    """Minimise gᵀp + ½pᵀHp over ‖p‖ ≤ Δ by conjugate gradients (Steihaug, 1983).
+
+    It needs only Hessian–vector products. Δ follows the ratio of actual to predicted decrease.
+    A rejected step is shortened along its own direction, so retries cost no products (Nocedal
+    and Yuan, 1998). Before it stops, it searches for negative curvature and follows any it finds.
+
+    Attributes:
+        max_cg_steps: The most products in one subproblem, which also never takes more than 5n.
+    """
+
+    _: KW_ONLY
+    max_cg_steps: int = 250
+
+    _second_order: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        store_count(self, "max_cg_steps", 1)
+
+    @property
+    def _rule(self) -> StepRule:
+        return BacktrackingSearch(shrink=0.25)
+
+    def _start(self, surface: Surface, here: Point, precision: Precision) -> Heading:
+        radius = jnp.maximum(max_norm(here.x), 1)
+        region = Region(radius=radius, predicted=radius, first_optimality=here.optimality)
+        return self._solve_model(surface, here, precision, region)
+
+    def _steer(
+        self, surface: Surface, here: Point, precision: Precision, memory: Region, move: Move
+    ) -> Heading:
+        length = jnp.sqrt(dot(move.s, move.s))
+        agreement = move.rise / memory.predicted
+        radius = jnp.where(agreement > 0.75, jnp.maximum(memory.radius, 3 * length), memory.radius)
+        radius = jnp.where(agreement < 0.25, length / 2, radius)
+        radius = jnp.where(move.line.step < 1, length, radius)
+        # A restart's step was not the model's, and says nothing about it.
+        restarted = move.line.multiplier != 1
+        radius = jnp.where(restarted, jnp.maximum(max_norm(here.x), 1), radius)
+        return when(
+            move.accepted,
+            lambda: self._solve_model(surface, here, precision, replace(memory, radius=radius)),
+            replace(Heading.unset(here), memory=memory),
+        )
+
+    def _solve_model(
+        self, surface: Surface, here: Point, precision: Precision, region: Region
+    ) -> Heading:
+        hessian = surface.hessian_operator(here.x)
+        max_steps = min(self.max_cg_steps, 5 * here.x.size)
+        size = jnp.where(here.optimality > 0, here.optimality, 1)  # Keeps squares in range.
+        g = here.gradient / size
+        # Solving ever more exactly gives superlinear convergence.
+        rtol = jnp.clip(jnp.sqrt(size / region.first_optimality), precision.probe, 0.01)
+        found = truncated_cg(lambda v: hessian(v) / size, g, region.radius, rtol, max_steps)
+
+        step = found.point
+        # Where the Hessian is not finite, the model is the gradient's alone.
+        downhill = -region.radius * g / jnp.sqrt(dot(g, g))
+        step, residual = select(
+            jnp.isfinite(dot(step, step)), (step, found.residual), (downhill, g)
+        )
+        predicted = size * dot(step, g + residual) / 2
+        heading = replace(
+            Heading.unset(here), direction=step, memory=replace(region, predicted=predicted)
+        )
+        nearly_done = max_norm(step / (jnp.abs(here.x) + 1)) < precision.probe
+        return when(
+            self._within_tol(here) | nearly_done,
+            lambda: _leave_saddle(hessian, here, precision, heading, max_steps),
+            heading,
+        )
+
+
+def _leave_saddle(
+    hessian: Callable[[jax.Array], jax.Array],
+    here: Point,
+    precision: Precision,
+    heading: Heading,
+    max_steps: int,
+) -> Heading:
+    """A heading along negative curvature, if there is any, and otherwise `heading`.
+
+    Conjugate gradients cannot shrink the part of a residual that lies along negative curvature
+    without meeting it, and a generic vector has about 1/√n of its length there.
+    """
+    seed = generic_vector(here.x) - 0.5
+    size = max_norm(hessian(seed))
+    found = truncated_cg(
+        lambda v: hessian(v) / size, seed, jnp.inf, 1e-3 / here.x.size**0.5, max_steps
+    )
+    radius = jnp.maximum(max_norm(here.x), 1)
+    direction = radius * found.direction / jnp.sqrt(dot(found.direction, found.direction))
+    slope = dot(here.gradient, direction)
+    concavity = size * found.curvature * radius**2
+    escape = replace(
+        heading,
+        direction=jnp.where(slope > 0, -direction, direction),
+        memory=replace(heading.memory, radius=radius, predicted=concavity / 2 - jnp.abs(slope)),
+        concavity=concavity,
+        saddle=jnp.array(True),
+    )
+    return select(found.curvature < -precision.probe * found.stiffest, escape, heading)

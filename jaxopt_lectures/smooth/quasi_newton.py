@@ -1,0 +1,38 @@
+"""What BFGS and DFP share: a dense estimate of the inverse Hessian."""
+
+import abc
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lectures.core.derivatives import Surface
+from jaxopt_lectures.core.options import check_dense_size
+from jaxopt_lectures.core.records import spec
+from jaxopt_lectures.linalg.products import vecmat
+from jaxopt_lectures.smooth.descent import LineSearchSolver
+from jaxopt_lectures.smooth.geometry import Heading, Move, Point
+from jaxopt_lectures.smooth.stopping import Precision
+
+
+@spec
+class DenseQuasiNewton(LineSearchSolver):
+    """d = −Hg, where H starts as (sᵀy / yᵀy)·I and takes in every move with sᵀy > 0.
+
+    Skipping the other moves keeps H positive definite.
+    """
+
+    def _empty_memory(self, x: jax.Array) -> jax.Array:
+        check_dense_size(type(self).__name__, x, instead="LBFGS")
+        return jnp.eye(x.size, dtype=x.dtype)
+
+    @abc.abstractmethod
+    def _correction(self, move: Move, hy: jax.Array) -> jax.Array:
+        """What to add to H so that Hy = s, given the present Hy; zero if the move is unusable."""
+
+    def _steer(
+        self, surface: Surface, here: Point, precision: Precision, memory: jax.Array, move: Move
+    ) -> Heading:
+        identity = jnp.eye(len(memory), dtype=memory.dtype)
+        inverse = jnp.where(move.fresh & move.usable, move.inverse_curvature() * identity, memory)
+        inverse += self._correction(move, vecmat(move.y, inverse))
+        return Heading(direction=-vecmat(here.gradient, inverse), memory=inverse)

@@ -1,0 +1,1 @@
+"""Step rules: how far a smooth method goes along its direction."""
