@@ -11,8 +11,7 @@ from jaxopt_lectures.core.options import check_choice, store_count
 from jaxopt_lectures.core.records import spec
 from jaxopt_lectures.linalg.products import dot
 from jaxopt_lectures.smooth.descent import LineSearchSolver
-from jaxopt_lectures.smooth.geometry import Heading, Move, Point
-from jaxopt_lectures.smooth.stopping import Precision
+from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
 
 
 def _polak_ribiere(g: jax.Array, g_old: jax.Array, y: jax.Array, d: jax.Array) -> jax.Array:

@@ -5,7 +5,7 @@ A method supplies directions and a step rule judges trials; `stopping` says when
 
 import abc
 from dataclasses import KW_ONLY, field, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -20,20 +20,12 @@ from jaxopt_lectures.core.solver import Method, State
 from jaxopt_lectures.core.status import Status, first_that_holds
 from jaxopt_lectures.core.trees import select
 from jaxopt_lectures.linalg.products import dot, max_norm
-from jaxopt_lectures.smooth import stopping
-from jaxopt_lectures.smooth.geometry import Heading, Line, Move, Point
+from jaxopt_lectures.smooth.geometry import Heading, Line, Move, Point, Precision
+from jaxopt_lectures.smooth.planning import Plan, Planner
 from jaxopt_lectures.smooth.steps.rule import StepRule, Trial
 from jaxopt_lectures.smooth.steps.wolfe import WolfeSearch
-from jaxopt_lectures.smooth.stopping import Precision, Watch
-
-
-@record
-class Plan:
-    """What to try next, and what bears on that. `fresh` is as in `Move`."""
-
-    line: Line
-    watch: Watch
-    fresh: jax.Array
+from jaxopt_lectures.smooth.stopping import Watch
+from jaxopt_lectures.smooth.survey import Survey
 
 
 @record
@@ -58,7 +50,7 @@ class DescentSolver(Method):
 
     def _start(self, surface: Surface, here: Point, precision: Precision) -> Heading:
         """The first heading: by default steepest descent, by about one unit."""
-        return replace(_steepest(here), memory=self._empty_memory(here.x))
+        return replace(Heading.steepest(here), memory=self._empty_memory(here.x))
 
     def _empty_memory(self, x: jax.Array) -> PyTree:
         return None
@@ -84,6 +76,7 @@ class DescentSolver(Method):
         heading = self._start(surface, here, precision)
         search = self._rule.init(jnp.zeros_like(here.optimality))
         finite = jnp.isfinite(here.value) & _all_finite(here.x) & _all_finite(here.gradient)
+        surveys = self.tol is None and self._rule.searches and not self._second_order
         return DescentState(
             x=x0,
             value=here.value,
@@ -101,7 +94,10 @@ class DescentSolver(Method):
             gradient=here.gradient,
             memory=heading.memory,
             plan=Plan(
-                line=self._aim(here, heading, search, watch), watch=watch, fresh=jnp.array(True)
+                line=Planner(self._rule, here, precision).aim(heading, search, watch),
+                watch=watch,
+                fresh=jnp.array(True),
+                survey=Survey.blank(here.x) if surveys else None,
             ),
         )
 
@@ -122,39 +118,47 @@ class DescentSolver(Method):
         finite, probing = trial.rise < jnp.inf, watch.probing
         decision = self._rule.judge(line.search, trial)
         decision = jax.tree.map(lambda leaf: _like(leaf, line.step), decision)
-        ran_away = (trial.rise < 0) & (trial.slope < 0) & (max_norm(tried.x) > watch.horizon)
+        ran_away = watch.ran_away(tried, trial.rise)
         accepted = (decision.accept | ran_away) & ~probing
         here = select(accepted, tried, origin)
 
         # Plan the next: a new direction after a move, otherwise another step along this one.
         move = _describe(state.plan, origin, tried, trial, accepted, precision)
         heading = self._steer(surface, here, precision, state.memory, move)
-        onward = self._aim(here, heading, decision.memory, watch)
+        planner = Planner(self._rule, here, precision)
+        onward = planner.aim(heading, decision.memory, watch)
         retry = replace(line, step=decision.step, search=decision.memory)
-
         distance = line.step * line.reach
-        lost = (distance < precision.least_move) & (accepted | (decision.step <= line.step))
-        if self.tol is not None:  # The user's tolerance may lie beyond the default's.
-            lost &= here.optimality >= watch.lowest_optimality / 2
         blocked = ~finite | (watch.blocked & ~(accepted & (distance > precision.probe)))
-        watch = watch.after_trial(here, accepted, trial.rise > trial.noise, blocked)
         plan = Plan(
-            line=select(accepted, onward, retry), watch=watch, fresh=move.fresh & ~move.usable
+            line=select(accepted, onward, retry),
+            watch=watch.after_trial(
+                here, precision.noise(origin), accepted, trial.rise > trial.noise, blocked
+            ),
+            fresh=move.fresh & ~move.usable,
+            survey=state.plan.survey,
         )
 
-        halted = lost | watch.out_of_patience | ~(plan.line.step * plan.line.reach < jnp.inf)
-        astray = accepted & ~(_descends(onward) & (move.usable | self._second_order))
+        # The rare cases, behind one branch.
+        lost = (distance < precision.least_move) & (accepted | (decision.step <= line.step))
+        lost &= ~watch.value_can_tell(origin, -line.step * line.slope, precision)
+        if self.tol is not None:  # The user's tolerance may lie beyond the default's.
+            lost &= here.optimality >= watch.lowest_optimality / 2
+        overflowed = ~accepted & ~(decision.step * line.reach < jnp.inf)
+        halted = lost | overflowed | plan.watch.out_of_patience
+        astray = accepted & ~(onward.descends() & (move.usable | self._second_order))
+
+        def replan() -> tuple[Plan, jax.Array]:
+            keep_direction = onward.descends() & ~plan.fresh
+            fixed = select(
+                halted, planner.probe(plan), planner.recover(plan, keep_direction, distance)
+            )
+            within_tol = None if self.tol is None else self._within_tol(here)
+            after_probe = planner.after_probe(state.plan, tried, finite, within_tol)
+            return select(probing, after_probe, (fixed, first_that_holds()))
+
         plan, verdict = lax.cond(
-            probing | halted | astray,
-            lambda: _first_case(
-                (probing, self._after_probe(state.plan, origin, tried, finite, precision)),
-                (
-                    halted & ~(astray & ~lost & ~watch.out_of_patience),
-                    _probe(plan, here, precision),
-                ),
-                self._recover(plan, here, distance, move),
-            ),
-            lambda: (plan, first_that_holds()),
+            probing | halted | astray, replan, lambda: (plan, first_that_holds())
         )
 
         num_steps = state.num_steps + 1
@@ -184,67 +188,6 @@ class DescentSolver(Method):
     def _has_converged(self, here: Point, heading: Heading) -> jax.Array:
         settled = heading.settled if self.tol is None else False
         return (self._within_tol(here) | settled) & jnp.logical_not(heading.saddle)
-
-    def _aim(self, here: Point, heading: Heading, search: PyTree, watch: Watch) -> Line:
-        """Begin a search along `heading`."""
-        zero = jnp.zeros_like(here.optimality)
-        multiplier = self._rule.first_step(search, zero + heading.guess)
-        direction = multiplier * heading.direction
-        concavity = zero if heading.concavity is None else multiplier**2 * heading.concavity
-        return Line(
-            direction=direction,
-            multiplier=multiplier,
-            slope=dot(here.gradient, direction),
-            concavity=concavity if self._second_order else None,
-            reach=watch.reach(here.x, direction),
-            step=zero + 1,
-            search=self._rule.begin(search, zero),
-        )
-
-    def _recover(
-        self, plan: Plan, here: Point, distance: jax.Array, move: Move
-    ) -> tuple[Plan, jax.Array]:
-        """Go on after a move that showed no positive curvature, or led to no way down."""
-        line = plan.line
-        keep = _descends(line) & ~(plan.fresh & (not self._second_order))
-        direction = jnp.where(keep, line.direction / line.multiplier, -here.gradient)
-        # Without curvature nothing gives the step a length: go twice as far as last time.
-        guess = jnp.minimum(2 * distance, 1e3) / plan.watch.reach(here.x, direction)
-        line = self._aim(here, Heading(direction=direction, guess=guess), line.search, plan.watch)
-        return replace(plan, line=line, fresh=plan.fresh | ~keep), first_that_holds()
-
-    def _after_probe(
-        self, plan: Plan, here: Point, probed: Point, finite: jax.Array, precision: Precision
-    ) -> tuple[Plan, jax.Array]:
-        """Restart, or give the verdict. A probe that left the domain is first shortened."""
-        line, watch = plan.line, plan.watch
-        shorter = replace(plan, line=replace(line, step=line.step / 16))
-        shorten = ~finite & (line.step * line.reach > 16 * precision.least_move)
-
-        if self._rule.searches:
-            direction = stopping.restart_direction(here, probed)
-            # In the gradient's units, as the methods that build on the last direction expect.
-            guess = max_norm(direction) / here.optimality
-            heading = Heading(direction=direction / guess, guess=guess)
-        else:
-            heading = _steepest(here)
-        restart = Plan(
-            line=self._aim(here, heading, line.search, watch),
-            watch=replace(watch, probing=jnp.array(False), idle=jnp.int32(0), last_halt=here),
-            fresh=jnp.array(True),
-        )
-        go_on = watch.got_anywhere(here, precision) & finite & _descends(restart.line)
-
-        converged = self._within_tol(here)
-        if self.tol is None:
-            converged |= finite & stopping.is_stationary(here, probed, precision)
-        verdict = first_that_holds(
-            (shorten | go_on, Status.RUNNING),
-            (converged, Status.CONVERGED),
-            (watch.blocked, Status.NOT_FINITE),
-            (True, Status.STALLED),
-        )
-        return select(shorten, shorter, restart), verdict
 
 
 @spec
@@ -288,26 +231,18 @@ def _like(leaf: jax.Array, model: jax.Array) -> jax.Array:
     return leaf.astype(model.dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
 
-def _steepest(here: Point) -> Heading:
-    g = here.gradient / here.optimality
-    return Heading(direction=-here.gradient, guess=1 / jnp.sqrt(dot(g, g)) / here.optimality)
-
-
-def _descends(line: Line) -> jax.Array:
-    slope = line.mean_slope()
-    return (slope < 0) & (slope > -jnp.inf)
-
-
 def _measure(line: Line, origin: Point, tried: Point, precision: Precision) -> Trial:
     """What `tried` shows about the function along `line`."""
     slope = dot(tried.gradient, line.direction)
     finite = jnp.isfinite(tried.value) & jnp.isfinite(slope)
     measured = (tried.value - origin.value).astype(slope.dtype)
 
-    # Terms of size xᵀHx may cancel in the value, and leave their rounding errors behind.
-    distance = line.step * line.reach
-    cancelled = jnp.abs(slope - line.slope) / line.reach / distance
-    noise = precision.noise(origin.value).astype(slope.dtype) + 8 * precision.eps * cancelled
+    # Terms of size xᵀHx ≥ (xᵀy)² / sᵀy may cancel in the value and leave their rounding behind.
+    xy = jnp.sum(jnp.abs(origin.x * (tried.gradient - origin.gradient)))
+    sy = line.step * jnp.abs(slope - line.slope)
+    short = line.step * line.reach < precision.probe**0.5
+    cancelled = jnp.where(short & (sy > 0), xy / sy * xy, 0)
+    noise = precision.noise(origin) + 8 * precision.eps * cancelled
     # The trapezoid rule on the slopes has none of that noise. Where the two agree, it is better.
     estimated = line.step * (line.slope + slope) / 2
     rise = jnp.where(jnp.abs(measured - estimated) <= noise, estimated, measured)
@@ -340,22 +275,3 @@ def _describe(
         fresh=plan.fresh,
         unit=1 / jnp.maximum(origin.optimality, jnp.where(accepted, tried.optimality, 0)),
     )
-
-
-def _probe(plan: Plan, here: Point, precision: Precision) -> tuple[Plan, jax.Array]:
-    direction = stopping.probe_direction(here, precision)
-    line = replace(
-        plan.line,
-        direction=direction,
-        reach=plan.watch.reach(here.x, direction),
-        step=jnp.ones_like(plan.line.step),
-    )
-    watch = replace(plan.watch, probing=jnp.array(True))
-    return replace(plan, line=line, watch=watch), first_that_holds()
-
-
-def _first_case(*cases: Any) -> Any:
-    *tested, chosen = cases
-    for condition, outcome in reversed(tested):
-        chosen = select(condition, outcome, chosen)
-    return chosen

@@ -1,10 +1,38 @@
 """The records that the descent loop and its methods pass between them."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.core.records import PyTree, Scalar, record
 from jaxopt_lectures.linalg.products import dot
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    """The limits that follow from the machine epsilon `eps`."""
+
+    eps: float
+
+    @property
+    def least_move(self) -> float:
+        """A relative change of x below this is rounding."""
+        return 2 * self.eps
+
+    @property
+    def probe(self) -> float:
+        return self.eps**0.5
+
+    @property
+    def rounding(self) -> float:
+        """The relative error that a chain of operations may build up."""
+        return min(32 * self.eps, 2**-6)
+
+    def noise(self, point: "Point") -> jax.Array:
+        """How much rounding the value, or x, may change the value."""
+        through_x = jnp.sum(jnp.abs(point.gradient * point.x))
+        return self.rounding * (jnp.abs(point.value).astype(through_x.dtype) + through_x)
 
 
 @record
@@ -24,7 +52,7 @@ class Line:
     Attributes:
         direction: The method's direction times `multiplier`, the first step length.
         slope: gᵀ`direction`.
-        concavity: dᵀHd where a method has found it negative, otherwise zero or None.
+        concavity: dᵀHd where a method has found it negative, otherwise zero.
         reach: The largest entry of `direction`, relative to the size of that entry of x.
         search: The step rule's memory.
     """
@@ -32,16 +60,18 @@ class Line:
     direction: jax.Array
     multiplier: jax.Array
     slope: jax.Array
-    concavity: jax.Array | None
+    concavity: jax.Array
     reach: jax.Array
     step: jax.Array
     search: PyTree
 
     def mean_slope(self) -> jax.Array:
         """The model's mean slope between x and the next trial."""
-        if self.concavity is None:
-            return self.slope
         return self.slope + self.step * self.concavity / 2
+
+    def descends(self) -> jax.Array:
+        slope = self.mean_slope()
+        return (slope < 0) & (slope > -jnp.inf)
 
 
 @record
@@ -99,9 +129,15 @@ class Heading:
     direction: jax.Array
     memory: PyTree = None
     guess: Scalar = 1.0
-    concavity: jax.Array | None = None
+    concavity: Scalar = 0.0
     saddle: jax.Array | bool = False
     settled: jax.Array | bool = False
+
+    @classmethod
+    def steepest(cls, here: Point) -> "Heading":
+        """Along −g, by a length of one."""
+        g = here.gradient / here.optimality
+        return cls(direction=-here.gradient, guess=1 / jnp.sqrt(dot(g, g)) / here.optimality)
 
     @classmethod
     def unset(cls, here: Point) -> "Heading":

@@ -1,21 +1,25 @@
 """Steepest descent."""
 
+import jax.numpy as jnp
+
 from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.records import spec
+from jaxopt_lectures.linalg.products import dot
 from jaxopt_lectures.smooth.descent import LineSearchSolver
-from jaxopt_lectures.smooth.geometry import Heading, Move, Point
-from jaxopt_lectures.smooth.stopping import Precision
+from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
 
 
 @spec
 class GradientDescent(LineSearchSolver):
     """w ← w − εg, with ε from `line_search`.
 
-    A search first tries ε = sᵀs / sᵀy from the last move (Barzilai and Borwein, 1988).
+    A search first tries ε = sᵀs / sᵀy from the last move, or sᵀy / yᵀy if that is under half as
+    long (Barzilai and Borwein, 1988; Zhou, Gao and Dai, 2006).
     """
 
     def _steer(
         self, surface: Surface, here: Point, precision: Precision, memory: None, move: Move
     ) -> Heading:
-        direction = -here.gradient
-        return Heading(direction=direction, guess=move.model_step(here.gradient, direction))
+        long, short = dot(move.s, move.s) / move.sy, move.inverse_curvature()
+        guess = jnp.where(short < long / 2, short, long)
+        return Heading(direction=-here.gradient, guess=jnp.where(move.usable, guess, move.unit))

@@ -11,8 +11,7 @@ from jaxopt_lectures.core.records import record, spec
 from jaxopt_lectures.core.trees import select, set_row
 from jaxopt_lectures.linalg.products import matvec, vecmat
 from jaxopt_lectures.smooth.descent import LineSearchSolver
-from jaxopt_lectures.smooth.geometry import Heading, Move, Point
-from jaxopt_lectures.smooth.stopping import Precision
+from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
 
 
 @record

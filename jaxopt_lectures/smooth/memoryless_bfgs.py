@@ -9,8 +9,7 @@ from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.records import spec
 from jaxopt_lectures.linalg.products import dot
 from jaxopt_lectures.smooth.descent import LineSearchSolver
-from jaxopt_lectures.smooth.geometry import Heading, Move, Point
-from jaxopt_lectures.smooth.stopping import Precision
+from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
 
 # Past this inverse curvature, −g is too short to count beside the other two terms.
 _FLAT = 100

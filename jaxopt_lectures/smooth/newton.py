@@ -14,8 +14,7 @@ from jaxopt_lectures.linalg.cholesky import solve_positive_definite
 from jaxopt_lectures.linalg.eigen import eigh
 from jaxopt_lectures.linalg.products import dot, matvec, max_norm, outer, vecmat
 from jaxopt_lectures.smooth.descent import LineSearchSolver
-from jaxopt_lectures.smooth.geometry import Heading, Move, Point
-from jaxopt_lectures.smooth.stopping import Precision
+from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
 
 _LONGEST_UNTRUSTED = 10  # In units of |x| + 1: the longest step where H is not positive definite.
 

@@ -14,10 +14,9 @@ from jaxopt_lectures.core.trees import select, when
 from jaxopt_lectures.linalg.products import dot, generic_vector, max_norm
 from jaxopt_lectures.linalg.truncated_cg import truncated_cg
 from jaxopt_lectures.smooth.descent import DescentSolver
-from jaxopt_lectures.smooth.geometry import Heading, Move, Point
+from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
 from jaxopt_lectures.smooth.steps.backtracking import BacktrackingSearch
 from jaxopt_lectures.smooth.steps.rule import StepRule
-from jaxopt_lectures.smooth.stopping import Precision
 
 
 @record

@@ -10,8 +10,7 @@ from jaxopt_lectures.core.options import check_dense_size
 from jaxopt_lectures.core.records import spec
 from jaxopt_lectures.linalg.products import vecmat
 from jaxopt_lectures.smooth.descent import LineSearchSolver
-from jaxopt_lectures.smooth.geometry import Heading, Move, Point
-from jaxopt_lectures.smooth.stopping import Precision
+from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
 
 
 @spec
