@@ -1,0 +1,1 @@
+"""Speed and dependability beside the peers. Run all with `python -m benchmarks`."""

@@ -1,0 +1,17 @@
+"""Runs every benchmark whose peers are installed, each in a process of its own."""
+
+import importlib.util
+import subprocess
+import sys
+
+NEEDS = {
+    "multistart": ["optimistix"],
+    "large_problem": ["optimistix", "scipy"],
+    "cutest": ["sif2jax", "scipy"],
+}
+
+for name, packages in NEEDS.items():
+    if missing := [package for package in packages if importlib.util.find_spec(package) is None]:
+        print(f"Skipping {name}, which needs {' and '.join(missing)}.", flush=True)
+    else:
+        subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

@@ -1,0 +1,56 @@
+"""What the benchmarks share: the command line, the clock and the tables."""
+
+import argparse
+import os
+import platform
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+
+_LEAST_ROUNDS = 3
+_PATIENCE = 2.0  # Seconds per contender after which no further round starts.
+
+
+def start(description: str | None, parser: argparse.ArgumentParser | None = None) -> Any:
+    """Read the command line, turn float64 on, and say where the benchmark runs."""
+    parser = parser or argparse.ArgumentParser()
+    parser.description = description
+    options = parser.parse_args()
+    jax.config.update("jax_enable_x64", True)
+    print(
+        f"\n{(description or '').splitlines()[0]}\n\nJAX {jax.__version__} on "
+        f"{jax.devices()[0].device_kind}, {os.cpu_count()} {platform.machine()} cores, "
+        f"Python {platform.python_version()}.\n"
+    )
+    return options
+
+
+def seconds(run: Callable[[], Any]) -> float:
+    begin = time.perf_counter()
+    jax.block_until_ready(run())
+    return time.perf_counter() - begin
+
+
+def race(contenders: dict[str, Callable[[], Any]]) -> dict[str, tuple[float, Any]]:
+    """Each contender's best time after compilation, and its output. They take turns."""
+    outputs = {name: jax.block_until_ready(run()) for name, run in contenders.items()}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+
+    def wants_more(name: str) -> bool:
+        return len(times[name]) < _LEAST_ROUNDS or sum(times[name]) < _PATIENCE
+
+    while waiting := list(filter(wants_more, contenders)):
+        for name in waiting:
+            times[name].append(seconds(contenders[name]))
+    return {name: (min(times[name]), outputs[name]) for name in contenders}
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Print a Markdown table, row by row as they come."""
+    for row in (header, ["---"] * len(header)):
+        print("|", " | ".join(row), "|")
+    for row in rows:
+        print("|", " | ".join(map(str, row)), "|", flush=True)
+    print()

@@ -1,0 +1,97 @@
+"""Multi-start BFGS on the 10-dimensional Rosenbrock function, beside Optimistix.
+
+In the uneven workload the function's coefficient is 1, but 1e5 in one solve of 64.
+"""
+
+import argparse
+import multiprocessing
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optimistix as optx
+
+import jaxopt_lectures as jl
+from benchmarks import harness
+
+TOL = 1e-6
+PEER = "Optimistix, `jit(vmap(...))`"
+OURS = "`multistart`"
+
+
+def rosenbrock(x: jax.Array, coefficient: jax.Array) -> jax.Array:
+    return jnp.sum(coefficient * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
+
+
+def workload(count: int, uneven: bool) -> tuple[jax.Array, jax.Array]:
+    starts = np.random.default_rng(0).uniform(-2, 2, (count, 10))
+    coefficients = np.where(np.arange(count) % 64, 1.0, 1e5) if uneven else np.full(count, 100.0)
+    return jnp.asarray(starts), jnp.asarray(coefficients)
+
+
+def contenders(starts: jax.Array, coefficients: jax.Array) -> dict[str, Callable[[], jax.Array]]:
+    def ours(starts: jax.Array, coefficients: jax.Array) -> jax.Array:
+        problem = jl.Objective(rosenbrock, args=(jl.each(coefficients),))
+        return jl.multistart(problem, starts, jl.BFGS(tol=TOL, max_steps=2000)).runs.x
+
+    def peer(start: jax.Array, coefficient: jax.Array) -> jax.Array:
+        solver = optx.BFGS(rtol=1e-8, atol=1e-8)
+        return optx.minimise(
+            rosenbrock, solver, start, coefficient, max_steps=2000, throw=False
+        ).value
+
+    functions = {
+        PEER: jax.jit(jax.vmap(peer)),
+        OURS: ours,
+        "`multistart` inside `jit`": jax.jit(ours),
+    }
+    return {name: lambda f=f: f(starts, coefficients) for name, f in functions.items()}
+
+
+def compare(count: int, uneven: bool) -> Iterator[tuple[str, ...]]:
+    starts, coefficients = workload(count, uneven)
+    results = harness.race(contenders(starts, coefficients))
+    for name, (seconds, x) in results.items():
+        gradients = jax.vmap(jax.grad(rosenbrock))(x, coefficients)
+        reached = jnp.mean(jnp.max(jnp.abs(gradients), axis=1) <= TOL)
+        yield (
+            f"{'uneven' if uneven else 'even'}, {count:,} starts",
+            name,
+            f"{seconds:.4f}",
+            f"{results[PEER][0] / seconds:.1f}×",
+            f"{reached:.1%}",
+        )
+
+
+def first_call(name: str) -> float:
+    """The time to compile and run, for a process that has done neither yet."""
+    jax.config.update("jax_enable_x64", True)
+    return harness.seconds(contenders(*workload(4096, uneven=False))[name])
+
+
+def in_new_process(name: str) -> float:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(first_call, name).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--starts", type=int, nargs="+", default=[4096])
+    parser.add_argument("--skip-first-call", action="store_true")
+    options = harness.start(__doc__, parser)
+    harness.print_table(
+        ["workload", "call", "seconds", "speed", f"gradient ≤ {TOL:g}"],
+        (row for n in options.starts for uneven in (False, True) for row in compare(n, uneven)),
+    )
+    if not options.skip_first_call:
+        first = {name: min(in_new_process(name) for _ in range(3)) for name in (PEER, OURS)}
+        harness.print_table(
+            ["first call, even workload", "seconds", "time"],
+            [(name, f"{t:.2f}", f"{t / first[PEER]:.2f}×") for name, t in first.items()],
+        )
+
+
+if __name__ == "__main__":
+    main()
