@@ -14,6 +14,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from jaxopt_lectures.core.records import Static
+from jaxopt_lectures.core.trees import is_key
 
 
 @dataclasses.dataclass
@@ -79,7 +80,7 @@ def array_key(value: Any) -> Hashable:
     """A key that two arrays share only if they hold the same values."""
     if isinstance(value, jax.core.Tracer):
         return Static(value)
-    if jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key):
+    if is_key(value):
         with jax.ensure_compile_time_eval():
             value = jax.random.key_data(value)
     array = np.asarray(value)

@@ -29,6 +29,10 @@ def blank(shapes: PyTree, *leading: int) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.zeros((*leading, *leaf.shape), leaf.dtype), shapes)
 
 
+def is_key(array: PyTree) -> bool:
+    return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
 def set_row(table: T, index: jax.Array, row: PyTree) -> T:
     """Replace entry `index` of every leaf. Unlike `.at[].set`, this needs no scatter."""
     return jax.tree.map(

@@ -12,9 +12,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.custom_batching import sequential_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+
+from jaxopt_lectures.core.trees import blank, is_key
 
 _LIBRARY_SIZE = 4096  # XLA hands reductions over this many entries to a library,
 _LIBRARY_ORDER = 8  # and products of matrices with a side this long.
@@ -88,9 +92,24 @@ def _is_safe(eqn: JaxprEqn) -> bool:
 def as_one_kernel(function: Callable[..., Any], *operands: Any) -> Any:
     """`function(*operands)` as one kernel. Under `vmap` it runs once for each entry."""
 
-    @sequential_vmap
-    def call(*operands: Any) -> Any:
-        outputs = jax.jit(function)(*operands)
-        return set_xla_metadata(outputs, xla_cpu_small_call="true", inlineable="false")
+    leaves, structure = jax.tree.flatten(operands)
 
-    return call(*operands)
+    @jax.jit
+    def kernel(*parameters: jax.Array) -> Any:
+        given = iter(parameters)
+        inputs = structure.unflatten([next(given) if x.size else blank(x) for x in leaves])
+        shapes = jax.eval_shape(function, *inputs)
+        return lax.cond(_reads_all(parameters), function, lambda *_: blank(shapes), *inputs)
+
+    @sequential_vmap
+    def call(*parameters: jax.Array) -> Any:
+        return set_xla_metadata(kernel(*parameters), xla_cpu_small_call="true", inlineable="false")
+
+    return call(*(leaf for leaf in leaves if leaf.size))
+
+
+def _reads_all(parameters: tuple[jax.Array, ...]) -> jax.Array:
+    """True, by a route that XLA cannot shorten. On JAX 0.10 it aborts the process if its own
+    simplifications leave a kernel with a parameter that nothing reads."""
+    plain = (jax.random.key_data(p) if is_key(p) else p for p in parameters)
+    return sum((p.ravel()[0] != 0).astype(jnp.int32) for p in plain) <= len(parameters)

@@ -14,24 +14,22 @@ from jaxopt_lectures.core.trees import blank, get_row, select, set_row
 from jaxopt_lectures.drivers.loop import Progress, Task, run
 
 
-def one_by_one(task: Task, first: jax.Array, count: jax.Array, room: int) -> Result:
-    """Solves `first` to `first + count` of the batch, in a table of `room` rows."""
+def one_by_one(task: Task, count: jax.Array, room: int, solve: Callable[[Task], Result]) -> Result:
+    """The first `count` of the `room` solves in `task`. Later rows of the result are zeros."""
     contents, fill = split(task)
 
-    def solve(row: jax.Array, table: Result) -> Result:
-        return set_row(table, row, run(fill(get_row(contents, first + row))))
+    def fill_row(row: jax.Array, table: Result) -> Result:
+        return set_row(table, row, solve(fill(get_row(contents, row))))
 
-    return lax.fori_loop(0, count, solve, blank(run.eval_shape(one_solve(task)), room))
+    return lax.fori_loop(0, count, fill_row, blank(run.eval_shape(one_solve(task)), room))
 
 
-def abreast(
-    task: Task, first: jax.Array, count: jax.Array, room: int, width: int, stride: int
-) -> Result:
+def abreast(task: Task, count: jax.Array, room: int, width: int, stride: int) -> Result:
     """As `one_by_one`, in `width` lanes. Every `stride` steps, free lanes take new solves."""
     contents, fill = split(task)
 
     def in_lanes(rows: jax.Array, method: Callable[..., Any]) -> Callable[..., Any]:
-        index = first + jnp.minimum(rows, count - 1)  # A lane past the end repeats the last solve.
+        index = jnp.minimum(rows, count - 1)  # A lane past the end repeats the last solve.
         own = jax.tree.map(lambda leaf: jnp.take(leaf, index, axis=0, mode="clip"), contents)
         return lambda *rest: jax.vmap(lambda own, *rest: method(fill(own), *rest))(own, *rest)
 

@@ -72,7 +72,7 @@ class DescentSolver(Method):
         surface = Surface(problem, x0)
         here, aux = _evaluate(surface, surface.view.ravel(x0))
         precision = _precision(surface, here)
-        watch = Watch.start(here, precision)
+        watch = Watch.start(here, precision, has_tol=self.tol is not None)
         heading = self._start(surface, here, precision)
         search = self._rule.init(jnp.zeros_like(here.optimality))
         finite = jnp.isfinite(here.value) & _all_finite(here.x) & _all_finite(here.gradient)

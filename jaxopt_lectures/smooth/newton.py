@@ -32,22 +32,28 @@ class Newton(LineSearchSolver):
 
     def _start(self, surface: Surface, here: Point, precision: Precision) -> Heading:
         check_dense_size("Newton", here.x, instead="NewtonCG")
-        return _newton_heading(surface, here, precision)
+        return _newton_heading(surface, here, precision, jnp.zeros_like(here.x))
 
     def _steer(
         self, surface: Surface, here: Point, precision: Precision, memory: None, move: Move
     ) -> Heading:
         return when(
-            move.accepted, lambda: _newton_heading(surface, here, precision), Heading.unset(here)
+            move.accepted,
+            lambda: _newton_heading(surface, here, precision, move.s),
+            Heading.unset(here),
         )
 
 
-def _newton_heading(surface: Surface, here: Point, precision: Precision) -> Heading:
+def _newton_heading(
+    surface: Surface, here: Point, precision: Precision, last_move: jax.Array
+) -> Heading:
     hessian, g, scale = surface.hessian(here.x), here.gradient, jnp.abs(here.x) + 1
     direction, convex = solve_positive_definite(hessian, -g)
     reach = max_norm(direction / scale)
-    # Rounding x would cause a gradient this large, and the step that it calls for is negligible.
-    rounding = 4 * g.size**0.5 * precision.eps * vecmat(scale, jnp.abs(hessian))
+    # Rounding x and the move to it would cause a gradient this large, and the step that it calls
+    # for is negligible. After a very long move, one more iteration is worth its while.
+    inexact = scale + jnp.minimum(jnp.abs(last_move), 1e3 * scale)
+    rounding = 4 * g.size**0.5 * precision.eps * vecmat(inexact, jnp.abs(hessian))
     settled = jnp.all(jnp.abs(g) <= rounding) & (
         max_norm(direction / (jnp.abs(here.x) + precision.probe)) < precision.probe
     )

@@ -97,6 +97,7 @@ class Planner:
         if converged is None:
             converged = finite & watch.is_stationary(here, probed, precision)
         progressing = watch.got_anywhere(here, converged, precision)
+        progressing &= ~(converged & watch.has_bottomed_out(here, rise, precision))
         go_on = refine | (progressing & finite & restart.line.descends())
         if plan.survey is not None:
             under_way = plan.survey.count > 0
@@ -130,7 +131,7 @@ class Planner:
         survey = plan.survey and replace(Survey.blank(self.here.x), count=jnp.int32(-surveyed))
         return Plan(
             line=self.aim(heading, plan.line.search, plan.watch),
-            watch=plan.watch.restarted(self.here),
+            watch=plan.watch.restarted(self.here, self.precision),
             fresh=jnp.array(True),
             survey=survey,
         )

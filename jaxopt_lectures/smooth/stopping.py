@@ -3,7 +3,8 @@
 With ε the dtype's epsilon, an entry of x has the size s = |x| + floor, where floor starts at 1.
 
 1. The run *halts* when its moves are lost in rounding, or iterations stop lowering both the
-   value and the gradient.
+   value and the gradient. Near a flat minimum of exactly zero they never do, so it also halts
+   soon after the value has shrunk by a factor of ε².
 2. It then *probes*: one evaluation, √ε·s uphill in every coordinate. (A probe downhill would
    cross a kink and take it for a minimum.) If the value jumps, some variable lives on a scale
    far below the floor, so the floor is lowered and the probe repeated.
@@ -38,6 +39,7 @@ class Watch:
     Attributes:
         floor: The size that an entry of x counts as having when it is near zero.
         horizon: An x beyond this has run off to infinity.
+        vanishing: A value smaller than this is zero, beside those that the run has seen.
         idle: Iterations since the value or the gradient was last at its lowest.
         probing: Whether the next trial is a probe.
         probe_rise: How far the last probe of this halt raised the value.
@@ -50,6 +52,7 @@ class Watch:
     first_value: jax.Array
     lowest_value: jax.Array
     lowest_optimality: jax.Array
+    vanishing: jax.Array
     idle: jax.Array
     probing: jax.Array
     probe_rise: jax.Array
@@ -57,13 +60,14 @@ class Watch:
     last_halt: Point
 
     @classmethod
-    def start(cls, here: Point, precision: Precision) -> "Watch":
+    def start(cls, here: Point, precision: Precision, has_tol: bool) -> "Watch":
         return cls(
             floor=jnp.ones_like(here.optimality),
             horizon=(max_norm(here.x) + 1) * max(precision.eps**-2, 1e12),
             first_value=here.value,
             lowest_value=here.value,
             lowest_optimality=here.optimality,
+            vanishing=(0 if has_tol else precision.eps**2) * jnp.abs(here.value),
             idle=jnp.int32(0),
             probing=jnp.array(False),
             probe_rise=jnp.full_like(here.value, jnp.inf),
@@ -91,6 +95,13 @@ class Watch:
         falling = rise < -1e-3 * jnp.abs(self.first_value - tried.value)
         return falling & (max_norm(tried.x) > self.horizon)
 
+    def _has_vanished(self, here: Point) -> jax.Array:
+        return jnp.abs(here.value) < self.vanishing
+
+    def has_bottomed_out(self, here: Point, rise: jax.Array, precision: Precision) -> jax.Array:
+        """Whether the value is zero beside both its start and a probe's `rise`."""
+        return self._has_vanished(here) & (jnp.abs(here.value) <= precision.probe * rise)
+
     @property
     def out_of_patience(self) -> jax.Array:
         return self.idle >= _PATIENCE
@@ -105,7 +116,7 @@ class Watch:
     ) -> "Watch":
         """Take note of a trial that left the solver at `here`."""
         fell = here.value < self.lowest_value - noise - self._negligible(here)
-        lowest = fell | (here.optimality < self.lowest_optimality)
+        lowest = (fell | (here.optimality < self.lowest_optimality)) & ~self._has_vanished(here)
         return replace(
             self,
             lowest_value=jnp.where(fell, here.value, self.lowest_value),
@@ -130,9 +141,11 @@ class Watch:
         floor = jnp.maximum(self.floor / _FLOOR_RATIO, jnp.finfo(self.floor.dtype).tiny ** 0.8)
         return replace(self, floor=floor, probe_rise=rise)
 
-    def restarted(self, here: Point) -> "Watch":
+    def restarted(self, here: Point, precision: Precision) -> "Watch":
+        anew = precision.eps**2 * jnp.abs(here.value)
         return replace(
             self,
+            vanishing=jnp.where(self._has_vanished(here), anew, self.vanishing),
             idle=jnp.int32(0),
             probing=jnp.array(False),
             probe_rise=jnp.full_like(here.value, jnp.inf),

@@ -1,0 +1,235 @@
+"""What every solver promises. A new solver adds one line to `SOLVERS`."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxopt_lectures as jl
+from jaxopt_lectures import Status
+from tests.helpers import assert_close, assert_solved, assert_status, states
+
+
+@functools.cache
+def _sum_of_squares(residuals):
+    def fun(x, *args):
+        found, aux = residuals(x, *args)
+        return sum(jnp.sum(jnp.abs(r * jnp.conj(r))) for r in jax.tree.leaves(found)) / 2, aux
+
+    return fun
+
+
+def as_objective(residuals, *args):
+    return jl.Objective(_sum_of_squares(residuals), args, has_aux=True)
+
+
+class Entry(NamedTuple):
+    make: Callable  # Takes `tol` and `max_steps`.
+    pose: Callable = as_objective  # Turns residuals into a problem that the solver takes.
+    exempt: tuple[str, ...] = ()  # Tests that do not apply.
+
+
+def chain(max_steps=10_000, **options):
+    first = jl.GradientDescent(max_steps=min(max_steps, 2), **options)
+    return jl.Chain(first, jl.BFGS(max_steps=max_steps - first.max_steps, **options))
+
+
+SOLVERS = {
+    "GradientDescent": Entry(jl.GradientDescent),
+    "ConjugateGradient": Entry(jl.ConjugateGradient),
+    "MemorylessBFGS": Entry(jl.MemorylessBFGS),
+    "DFP": Entry(jl.DFP),
+    "BFGS": Entry(jl.BFGS),
+    "LBFGS": Entry(jl.LBFGS),
+    "Newton": Entry(jl.Newton),
+    "NewtonCG": Entry(jl.NewtonCG),
+    "Chain": Entry(chain),
+}
+
+
+@pytest.fixture(params=SOLVERS)
+def entry(request):
+    if request.function.__name__ in SOLVERS[request.param].exempt:
+        pytest.skip("does not apply to this solver")
+    return SOLVERS[request.param]
+
+
+def valley(x, target, scale=1.0):
+    """A curved valley, with zero residuals at (target, target²) only."""
+    return scale * jnp.stack([x[0] - target, 3 * (x[1] - x[0] ** 2)]), {"sum": x[0] + x[1]}
+
+
+def offsets(x, target):
+    cubic = jax.tree.map(lambda a, b: (a - b) + (a - b) * jnp.abs(a - b) ** 2 / 10, x, target)
+    return cubic, None
+
+
+START = np.array([-1.0, 2.0])
+
+
+def test_every_exported_solver_is_here():
+    exported = (getattr(jl, name) for name in jl.__all__)
+    solvers = {c.__name__ for c in exported if isinstance(c, type) and issubclass(c, jl.Solver)}
+    assert solvers - {"Solver"} <= set(SOLVERS)
+
+
+def test_result_describes_its_point(entry):
+    problem = entry.pose(valley, 1.5, 1.0)
+    result = jl.solve(problem, START, entry.make())
+    assert_solved(result, [1.5, 2.25])
+    assert result.success and result.message.startswith("Converged")
+    assert result.status.dtype == jnp.int32
+    assert_close(result.value, problem.value(result.x), 1e-15)
+    assert_close(result.aux, {"sum": 3.75})
+    assert 0 < result.num_iterations <= result.num_steps <= result.num_evals
+    chex.assert_trees_all_equal(result.state.x, result.x)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_default_tol_ignores_units(entry, dtype):
+    with jax.enable_x64(dtype == np.float64):
+        for scale in (1e-4, 1.0, 1e6):  # The value scales by 1e-8 and 1e12.
+            result = jl.solve(entry.pose(valley, 1.5, scale), START.astype(dtype), entry.make())
+            assert_solved(result, [1.5, 2.25], tol=np.finfo(dtype).eps ** 0.5)
+            assert result.x.dtype == result.value.dtype == dtype
+
+
+def test_tol_bounds_the_gradient_and_does_not_recompile(entry, compilations):
+    steps = []
+    for tol in (1.0, 1e-9):
+        compilations.clear()
+        problem = entry.pose(valley, 1.5, 1.0)
+        result = jl.solve(problem, START, entry.make(tol=tol))
+        recompiled = bool(compilations)
+        assert_status(result, Status.CONVERGED)
+        assert result.optimality <= tol
+        assert_close(result.optimality, np.abs(jax.grad(problem.value)(result.x)).max(), 1e-12)
+        steps.append(result.num_steps)
+    assert steps[0] < steps[1] and not recompiled
+
+
+def test_pytree_of_mixed_dtypes(entry):
+    start = {
+        "double": np.zeros((2, 1)),
+        "single": [np.ones(2, np.float32), np.float32(0)],
+        "complex": np.array([1j, 0]),
+        "integer": 3,
+        "none": None,
+        "empty": np.zeros(0),
+    }
+    target = {
+        "double": np.array([[1.0], [-2.0]]),
+        "single": [np.array([0.25, 2.0]), 0.5],
+        "complex": np.array([1 - 1j, 0.5j]),
+        "integer": 1.5,
+        "none": None,
+        "empty": np.zeros(0),
+    }
+    result = jl.solve(entry.pose(offsets, target), start, entry.make())
+    assert_solved(result, target, tol=1e-5)
+    chex.assert_trees_all_equal_shapes_and_dtypes(
+        result.x, jax.tree.map(jnp.asarray, start | {"integer": 3.0})
+    )
+
+
+def test_solve_under_jit_and_vmap_with_a_bad_lane(entry):
+    @jax.jit
+    @jax.vmap
+    def solve(target):
+        return jl.solve(entry.pose(valley, target), START, entry.make())
+
+    result = solve(jnp.array([1.0, jnp.nan, -0.5]))
+    assert result.status.tolist() == [Status.CONVERGED, Status.NOT_FINITE, Status.CONVERGED]
+    assert_close(result.x, np.array([[1, 1], START, [-0.5, 0.25]]))
+
+
+def test_scan_over_steps_matches_solve_and_then_changes_nothing(entry):
+    problem, solver = entry.pose(valley, 1.5, 1.0), entry.make()
+    result = jl.solve(problem, START, solver)
+
+    @jax.jit
+    def by_hand(problem, solver):
+        def step(state, _):
+            return (solver.step(problem, state),) * 2
+
+        return lax.scan(step, solver.init(problem, START), length=2 * int(result.num_steps) + 50)
+
+    last, path = by_hand(problem, solver)
+    assert_solved(last, result.x)
+    first_finished = jax.tree.map(lambda leaf: leaf[last.num_steps - 1], path)
+    assert first_finished.status == Status.CONVERGED
+    jax.tree.map(np.testing.assert_array_equal, first_finished, last)
+    assert np.all(np.diff(path.value) <= 1e-14)
+
+
+def test_max_steps(entry):
+    problem = entry.pose(valley, 1.5, 1.0)
+    result = jl.solve(problem, START, entry.make(max_steps=3))
+    assert_status(result, Status.MAX_STEPS)
+    assert result.num_steps == 3 and not result.success and "max_steps" in result.message
+    assert result.value < problem.value(START)
+
+
+@pytest.mark.parametrize(("start", "target"), [(START, np.nan), ([np.inf, 0], 1.0)])
+def test_not_finite_at_the_start(entry, start, target):
+    result = jl.solve(entry.pose(valley, target, 1.0), np.array(start, float), entry.make())
+    assert_status(result, Status.NOT_FINITE)
+    assert result.num_steps == 0 and not result.success
+
+
+def _hostile(x, kink, wall):
+    """Falls toward (2, 0), with a kink on the way at x₀ = 1, or NaN beyond it."""
+    barrier = jnp.where(x[0] > wall, jnp.nan, 0.0)
+    beyond = kink * jnp.maximum(x[0] - 1, 0)
+    return jnp.stack([2 - x[0] + beyond + barrier, x[1]]), None
+
+
+@pytest.mark.parametrize(
+    ("kink", "wall", "status"), [(3.0, np.inf, Status.STALLED), (0.0, 1.0, Status.NOT_FINITE)]
+)
+def test_an_obstacle_is_no_success(entry, kink, wall, status):
+    problem = entry.pose(_hostile, kink, wall)
+    result = jl.solve(problem, np.array([-1.3, 0.0]), entry.make())
+    assert_status(result, status)
+    assert_close(result.x, np.array([1.0, 0.0]), 1e-6)
+    assert_close(result.value, 0.5, 1e-6)
+
+
+def _slope(x, curvature):
+    return x[0] + x[1] / 2 + curvature * jnp.sum(x**2)
+
+
+@pytest.mark.parametrize("curvature", [0.0, -1.0])
+def test_unbounded(entry, curvature):
+    result = jl.solve(jl.Objective(_slope, curvature), START, entry.make())
+    assert_status(result, Status.UNBOUNDED)
+    assert np.all(np.isfinite(result.x)) and result.value < -1e20
+
+
+def test_a_start_at_the_minimiser_stays(entry):
+    result = jl.solve(entry.pose(valley, 1.5, 1.0), np.array([1.5, 2.25]), entry.make())
+    assert_solved(result, [1.5, 2.25], tol=0)
+
+
+@pytest.mark.parametrize("size", [3, 40])
+def test_lowers_for_cuda_and_stays_on_the_device(entry, size):
+    def solve(starts):
+        problem = entry.pose(offsets, jnp.ones(size, jnp.float32))
+        return jl.multistart(problem, starts, entry.make(), lanes=4).x
+
+    starts = jax.ShapeDtypeStruct((10, size), jnp.float32)
+    text = jax.export.export(jax.jit(solve), platforms=["cuda"])(starts).mlir_module()
+    assert "stablehlo.while" in text and "callback" not in text and "lapack" not in text
+
+
+def test_a_step_keeps_shapes_and_dtypes(entry):
+    problem = entry.pose(valley, 1.5, 1.0)
+    first, *later = states(problem, START.astype(np.float32), entry.make(tol=1e-3))
+    assert_status(later[-1], Status.CONVERGED)
+    chex.assert_trees_all_equal_shapes_and_dtypes(first, later[-1])
