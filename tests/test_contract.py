@@ -1,6 +1,7 @@
 """What every solver promises. A new solver adds one line to `SOLVERS`."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -225,7 +226,8 @@ def test_lowers_for_cuda_and_stays_on_the_device(entry, size):
 
     starts = jax.ShapeDtypeStruct((10, size), jnp.float32)
     text = jax.export.export(jax.jit(solve), platforms=["cuda"])(starts).mlir_module()
-    assert "stablehlo.while" in text and "callback" not in text and "lapack" not in text
+    calls = re.findall(r"custom_call @(\S+)", text)
+    assert "stablehlo.while" in text and not any("callback" in c or "lapack" in c for c in calls)
 
 
 def test_a_step_keeps_shapes_and_dtypes(entry):

@@ -50,7 +50,7 @@ def split(tree: T) -> tuple[list[PyTree], Callable[[list[PyTree]], T]]:
 
     def fill(contents: list[PyTree]) -> T:
         remaining = iter(contents)
-        return structure.unflatten([next(remaining) if is_each(n) else n for n in nodes])
+        return jax.tree.unflatten(structure, [next(remaining) if is_each(n) else n for n in nodes])
 
     return [node.value for node in nodes if is_each(node)], fill
 

@@ -60,7 +60,8 @@ def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
 def _parameter(value: Any, found: Fingerprint) -> Hashable:
     if isinstance(value, Jaxpr | ClosedJaxpr):
         if value not in _KNOWN:
-            inner = fingerprint(getattr(value, "jaxpr", value))
+            jaxpr: Any = getattr(value, "jaxpr", value)
+            inner = fingerprint(jaxpr)
             inner.key = (inner.key, tuple(map(array_key, getattr(value, "consts", ()))))
             _KNOWN[value] = inner
         found.has_python |= _KNOWN[value].has_python

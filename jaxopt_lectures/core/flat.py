@@ -72,7 +72,7 @@ class FlatView:
                 begin, end = end, end + math.prod(shape)
                 parts.append(vector[begin:end].reshape(shape).astype(jnp.finfo(dtype).dtype))
             leaves.append(lax.complex(*parts) if _is_complex(dtype) else parts[0])
-        return self._structure.unflatten(leaves)
+        return jax.tree.unflatten(self._structure, leaves)
 
 
 def _is_complex(dtype: Any) -> bool:

@@ -42,7 +42,7 @@ class StagedFunction:
     def __call__(self, *args: Any) -> PyTree:
         operands = jax.tree.leaves((self.captured, box(args)))
         outputs = jax.core.eval_jaxpr(self.program.jaxpr, (), *operands)
-        return jax.tree.structure(self.program.output).unflatten(outputs)
+        return jax.tree.unflatten(jax.tree.structure(self.program.output), outputs)
 
 
 def stage(function: Callable[..., Any], *args: Any) -> StagedFunction:

@@ -97,7 +97,9 @@ def as_one_kernel(function: Callable[..., Any], *operands: Any) -> Any:
     @jax.jit
     def kernel(*parameters: jax.Array) -> Any:
         given = iter(parameters)
-        inputs = structure.unflatten([next(given) if x.size else blank(x) for x in leaves])
+        inputs = jax.tree.unflatten(
+            structure, [next(given) if x.size else blank(x) for x in leaves]
+        )
         shapes = jax.eval_shape(function, *inputs)
         return lax.cond(_reads_all(parameters), function, lambda *_: blank(shapes), *inputs)
 
@@ -112,4 +114,4 @@ def _reads_all(parameters: tuple[jax.Array, ...]) -> jax.Array:
     """True, by a route that XLA cannot shorten. On JAX 0.10 it aborts the process if its own
     simplifications leave a kernel with a parameter that nothing reads."""
     plain = (jax.random.key_data(p) if is_key(p) else p for p in parameters)
-    return sum((p.ravel()[0] != 0).astype(jnp.int32) for p in plain) <= len(parameters)
+    return sum((p.ravel()[0] != 0 for p in plain), jnp.int32(0)) <= len(parameters)

@@ -80,7 +80,8 @@ def in_stretches(
     else:
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(work, range(0, size, length)))  # An error or interrupt cancels the rest.
-    return outline.unflatten(map(_from_bits, jax.device_put(table, device), map(_key_type, shapes)))
+    results = map(_from_bits, jax.device_put(table, device), map(_key_type, shapes))
+    return jax.tree.unflatten(outline, results)
 
 
 @functools.partial(jax.jit, static_argnums=0)
