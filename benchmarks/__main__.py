@@ -7,6 +7,8 @@ import sys
 NEEDS = {
     "multistart": ["optimistix"],
     "large_problem": ["optimistix", "scipy"],
+    "batch_fit": ["optimistix"],
+    "nist": ["scipy"],
     "cutest": ["sif2jax", "scipy"],
 }
 

@@ -1,11 +1,13 @@
 """Dependability on CUTEst at default settings, from the standard starts, beside SciPy.
 
 A problem is solved if f − best ≤ 1e-6·max(1, |best|). A status is wrong if it disagrees with a
-referee: a run has reached a local minimum when SciPy's exact trust-region method, started where
-it ended, cannot lower the value by that much. The peers run at tolerances of 1e-10.
+referee: a run has reached a local minimum when SciPy, started where it ended, cannot lower the
+value by that much, neither by Nelder–Mead nor by its exact trust-region method (within bounds,
+SLSQP). The peers run at tolerances of 1e-10.
 """
 
 import argparse
+import contextlib
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -31,10 +33,14 @@ class Outcome(NamedTuple):
 
 
 class Case:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, kind: str) -> None:
         source = cutest_problems.load(name)
         self.start = np.asarray(source.y0, float)
-        self.problem = jl.Objective(lambda x: source.objective(x, source.args))
+        self._limits, bounds = None, None
+        if kind == "bounded":
+            lower, upper = (np.asarray(side, float) for side in source.bounds)
+            self._limits, bounds = scipy.optimize.Bounds(lower, upper), jl.Bounds(lower, upper)
+        self.problem = jl.Objective(lambda x: source.objective(x, source.args), bounds=bounds)
         self._first = jax.jit(jax.value_and_grad(self.problem.value))
         self._hessian = jax.jit(jax.hessian(self.problem.value))
 
@@ -49,17 +55,23 @@ class Case:
 
     def is_local_minimum(self, outcome: Outcome) -> bool:
         options = {"gtol": 0, "maxiter": 200, "initial_trust_radius": 1e-3}
-        try:
-            polished = self._with_scipy(
-                outcome.x, method="trust-exact", hess=_on_host(self._hessian), options=options
-            )
-        except (ValueError, UnboundLocalError):  # It met a singular or non-finite Hessian.
-            polished = self._with_scipy(outcome.x, method="Nelder-Mead")
-        return is_close_enough(outcome.value, polished.fun)
+        exact = {"method": "trust-exact", "hess": _on_host(self._hessian), "options": options}
+        simplex = outcome.x + np.eye(outcome.x.size + 1, outcome.x.size) * 1e-4 * outcome.x
+        referees = [
+            {"method": "SLSQP", "tol": 1e-14} if self._limits else exact,
+            {"method": "Nelder-Mead", "tol": 0, "options": {"initial_simplex": simplex}},
+        ]
+        lowest = outcome.value
+        for referee in referees:
+            with contextlib.suppress(ValueError, UnboundLocalError):  # From a non-finite Hessian.
+                lowest = min(lowest, self._with_scipy(outcome.x, **referee).fun)
+        return is_close_enough(outcome.value, lowest)
 
     def _with_scipy(self, start: np.ndarray, **options: Any) -> Any:
         with warnings.catch_warnings(action="ignore"):
-            return scipy.optimize.minimize(_on_host(self._first), start, jac=True, **options)
+            return scipy.optimize.minimize(
+                _on_host(self._first), start, jac=True, bounds=self._limits, **options
+            )
 
 
 def _on_host(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,10 +82,11 @@ def is_close_enough(value: float, best: float) -> bool:
     return bool(value - best <= 1e-6 * max(1, abs(best)))
 
 
-def report(best_values: dict[str, float], solvers: list[str]) -> None:
+def report(kind: str, solvers: list[str]) -> None:
+    best_values = cutest_problems.best_values(kind)
     unsolved, boasts, doubts, evaluations = ({name: [] for name in solvers} for _ in range(4))
     for name, best in best_values.items():
-        case = Case(name)
+        case = Case(name, kind)
         for solver in solvers:
             outcome = case.run(solver)
             solved = is_close_enough(outcome.value, best)
@@ -84,7 +97,7 @@ def report(best_values: dict[str, float], solvers: list[str]) -> None:
                 (boasts if outcome.success else doubts)[solver].append(name)
         jax.clear_caches()
     harness.print_table(
-        ["solver", "solved", "false success", "false failure", "median evaluations", "unsolved"],
+        [kind, "solved", "false success", "false failure", "median evaluations", "unsolved"],
         [
             (
                 solver,
@@ -102,8 +115,10 @@ def report(best_values: dict[str, float], solvers: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--solvers", nargs="+", default=["BFGS", "LBFGS", *PEERS])
+    parser.add_argument("--kinds", nargs="+", default=["unconstrained", "bounded"])
     options = harness.start(__doc__, parser)
-    report(cutest_problems.best_values("unconstrained"), options.solvers)
+    for kind in options.kinds:
+        report(kind, [s for s in options.solvers if (kind, s) != ("bounded", "SciPy BFGS")])
 
 
 if __name__ == "__main__":

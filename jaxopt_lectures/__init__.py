@@ -1,12 +1,19 @@
 """Optimisers on JAX: a problem says what to minimise, a solver steps, and a driver runs it."""
 
-from jaxopt_lectures.api import minimize, multistart, solve, solve_batch
+from jaxopt_lectures import losses
+from jaxopt_lectures.api import curve_fit, least_squares, minimize, multistart, solve, solve_batch
+from jaxopt_lectures.core.bounds import Bounds
 from jaxopt_lectures.core.each import each
+from jaxopt_lectures.core.least_squares import LeastSquares
 from jaxopt_lectures.core.objective import Objective
-from jaxopt_lectures.core.result import MultistartResult, Result
+from jaxopt_lectures.core.result import FitResult, MultistartResult, Result
 from jaxopt_lectures.core.solver import Solver
 from jaxopt_lectures.core.status import Status
 from jaxopt_lectures.drivers.chain import Chain
+from jaxopt_lectures.fitting.error_bars import covariance, standard_errors
+from jaxopt_lectures.fitting.gauss_newton import GaussNewton
+from jaxopt_lectures.fitting.levenberg_marquardt import LevenbergMarquardt
+from jaxopt_lectures.fitting.linear_regression import linear_regression
 from jaxopt_lectures.smooth.bfgs import BFGS
 from jaxopt_lectures.smooth.conjugate_gradient import ConjugateGradient
 from jaxopt_lectures.smooth.dfp import DFP
@@ -29,11 +36,16 @@ __all__ = [
     "BacktrackingSearch",
     "BisectionSearch",
     "BoldDriver",
+    "Bounds",
     "Chain",
     "ConjugateGradient",
     "DoublingSearch",
+    "FitResult",
     "FixedStep",
+    "GaussNewton",
     "GradientDescent",
+    "LeastSquares",
+    "LevenbergMarquardt",
     "MemorylessBFGS",
     "MultistartResult",
     "Newton",
@@ -43,9 +55,15 @@ __all__ = [
     "Solver",
     "Status",
     "WolfeSearch",
+    "covariance",
+    "curve_fit",
     "each",
+    "least_squares",
+    "linear_regression",
+    "losses",
     "minimize",
     "multistart",
     "solve",
     "solve_batch",
+    "standard_errors",
 ]

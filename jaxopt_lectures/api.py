@@ -10,16 +10,22 @@ import jax
 
 from jaxopt_lectures.core.each import Each, batch_size, each, one_solve
 from jaxopt_lectures.core.flat import FlatView, start_shapes
+from jaxopt_lectures.core.least_squares import LeastSquares
 from jaxopt_lectures.core.objective import Objective
 from jaxopt_lectures.core.options import check_count
 from jaxopt_lectures.core.problem import Problem
 from jaxopt_lectures.core.records import PyTree, Scalar, Static
-from jaxopt_lectures.core.result import MultistartResult, Result
+from jaxopt_lectures.core.result import FitResult, MultistartResult, Result
 from jaxopt_lectures.core.solver import Solver
+from jaxopt_lectures.core.trees import constant
 from jaxopt_lectures.drivers.best import best_run
 from jaxopt_lectures.drivers.chain import run_stages
+from jaxopt_lectures.drivers.implicit import differentiable
 from jaxopt_lectures.drivers.loop import Task
 from jaxopt_lectures.drivers.schedule import run_batch, run_single
+from jaxopt_lectures.fitting.curves import curve_problem
+from jaxopt_lectures.fitting.error_bars import error_bars
+from jaxopt_lectures.fitting.levenberg_marquardt import LevenbergMarquardt
 from jaxopt_lectures.smooth.bfgs import BFGS
 from jaxopt_lectures.smooth.lbfgs import LBFGS
 
@@ -41,8 +47,9 @@ def solve(
 
     Args:
         problem: What to minimise.
-        x0: The start: a pytree of real or complex numbers.
-        solver: By default `BFGS` up to 100 variables, and `LBFGS` beyond.
+        x0: The start: a pytree of real or complex numbers. By default the centre of finite bounds.
+        solver: By default `LevenbergMarquardt` for least squares; otherwise `BFGS` up to 100
+            variables, and `LBFGS` beyond.
         key: A random key, for solvers that use one.
         history: True records the value, optimality and evaluations after each step; `"x"` also
             records the point.
@@ -52,16 +59,60 @@ def solve(
     if batch_size({"problem": problem, "x0": x0, "solver": solver, "tol": tol}) is not None:
         raise ValueError("`each` marks the inputs of a batch: call `solve_batch`, not `solve`.")
     task = _task(problem, x0, "x0", solver, key, history, tol, max_steps, keep_state=True)
-    return run_stages(task, run_single, batched=False)
+    return differentiable(task.problem, run_stages(constant(task), run_single, batched=False))
 
 
 def minimize(
     fun: Callable[..., Any], x0: PyTree, solver: Solver | None = None, **keywords: Any
 ) -> Result:
     """Minimise `fun(x, *args)` from `x0`. Takes the keywords of `Objective` and of `solve`."""
-    names = [field.name for field in dataclasses.fields(Objective)]
-    problem = Objective(fun, **{name: keywords.pop(name) for name in names if name in keywords})
+    return solve(Objective(fun, **_take_fields(Objective, keywords)), x0, solver, **keywords)
+
+
+def least_squares(
+    residuals: Callable[..., Any], x0: PyTree, solver: Solver | None = None, **keywords: Any
+) -> Result:
+    """Minimise ½‖`residuals(x, *args)`‖². Takes the keywords of `LeastSquares` and of `solve`."""
+    problem = LeastSquares(residuals, **_take_fields(LeastSquares, keywords))
     return solve(problem, x0, solver, **keywords)
+
+
+def curve_fit(
+    model: Callable[..., Any],
+    t: PyTree,
+    y: PyTree,
+    x0: PyTree,
+    sigma: PyTree = None,
+    *,
+    solver: Solver | None = None,
+    absolute_sigma: bool = False,
+    **keywords: Any,
+) -> FitResult:
+    """Fit `model(x, t, *args)` to `y`, with error bars. With `each` anywhere, fit a batch.
+
+    Args:
+        model: A pure function whose output is shaped like `y`.
+        t: The independent variable: any pytree.
+        y: The observations.
+        x0: The first guess.
+        sigma: The standard deviation of each observation; it broadcasts to `y`.
+        solver: By default `LevenbergMarquardt`.
+        absolute_sigma: Take `sigma` at its word, where otherwise only its ratios matter and the
+            error bars follow from the scatter of the residuals.
+        **keywords: Those of `LeastSquares`, and of `solve` or `solve_batch`.
+    """
+    problem = curve_problem(model, t, y, sigma, **_take_fields(LeastSquares, keywords))
+    inputs = {"t": t, "y": y, "sigma": sigma, "x0": x0, "problem": problem, "solver": solver}
+    batched = batch_size(inputs | {"tol": keywords.get("tol")}) is not None
+    result = (solve_batch if batched else solve)(problem, x0, solver, **keywords)
+    x = each(result.x) if batched else result.x
+    errors, matrix = constant(error_bars(problem, x, absolute_sigma))
+    return FitResult(**vars(result), standard_errors=errors, covariance=matrix)
+
+
+def _take_fields(kind: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    names = [field.name for field in dataclasses.fields(kind)]
+    return {name: keywords.pop(name) for name in names if name in keywords}
 
 
 def solve_batch(
@@ -87,7 +138,9 @@ def solve_batch(
         threads: How many CPU threads share the batch. By default one for each core.
         **keywords: Those of `solve`. Each solve gets its own split of `key`.
     """
-    return _batch(problem, x0, "x0", solver, keep_state, lanes, threads, **keywords)
+    return differentiable(
+        *_batch(problem, x0, "x0", solver, keep_state, lanes, threads, **keywords)
+    )
 
 
 def multistart(
@@ -97,7 +150,8 @@ def multistart(
 
     Args:
         problem: What to minimise.
-        starts: A pytree whose leaves have one start per entry of their first axis.
+        starts: A pytree whose leaves have one start per entry of their first axis; or, with
+            finite bounds, a count of well-spread starts to draw, which `key` varies.
         solver: As in `solve`.
         **keywords: Those of `solve_batch`.
 
@@ -105,11 +159,11 @@ def multistart(
         The best run, with the whole batch as `runs` and its place there as `best_index`.
     """
     if isinstance(starts, numbers.Integral):
-        raise ValueError(
-            f"`starts` is the count {starts}, but this problem has no start of its own to draw "
-            "from. Pass the starts, with one per entry of the first axis."
-        )
-    return best_run(_batch(problem, each(starts), "starts", solver, **keywords))
+        _check_problem(problem)
+        # `_batch` splits the key, so the starts get one from outside that family.
+        key = jax.tree.map(lambda key: jax.random.fold_in(key, 2**31 - 1), keywords.get("key"))
+        starts = problem.own_starts(check_count("starts", starts, 1), key)
+    return best_run(*_batch(problem, each(starts), "starts", solver, **keywords))
 
 
 def _batch(
@@ -125,7 +179,8 @@ def _batch(
     history: bool | Literal["x"] = False,
     tol: Scalar | None = None,
     max_steps: int | None = None,
-) -> Result:
+) -> tuple[Problem, Result]:
+    """The staged problem, and its runs, which have no derivatives yet."""
     lanes = None if lanes is None else check_count("lanes", lanes, 1)
     threads = None if threads is None else check_count("threads", threads, 1)
     size = batch_size({"problem": problem, x0_name: x0, "solver": solver, "tol": tol})
@@ -137,7 +192,7 @@ def _batch(
     keys = None if key is None else Each(jax.random.split(key, size))
     task = _task(problem, x0, x0_name, solver, keys, history, tol, max_steps, keep_state)
     run = functools.partial(run_batch, size=size, lanes=lanes, threads=threads)
-    return run_stages(task, run, batched=True)
+    return task.problem, run_stages(constant(task), run, batched=True)
 
 
 def _task(
@@ -151,27 +206,35 @@ def _task(
     max_steps: int | None,
     keep_state: bool,
 ) -> Task:
-    if not isinstance(problem, Problem):
-        hint = " Wrap a function as `Objective(fun)`." if callable(problem) else ""
-        raise TypeError(f"`problem` must be a problem, got {problem!r}.{hint}")
+    _check_problem(problem)
     if x0 is None:
-        raise ValueError(f"`{x0_name}` is needed: this problem has no start of its own.")
+        x0 = problem.own_starts(None, None)
     if history not in (False, True, "x"):
         raise ValueError(f'`history` must be False, True or "x", got {history!r}.')
     shapes = start_shapes(one_solve(x0), x0_name)
     return Task(
         problem=problem.staged(shapes),
         x0=x0,
-        solver=_choose_solver(solver, shapes, tol=tol, max_steps=max_steps),
+        solver=_choose_solver(solver, problem, shapes, tol=tol, max_steps=max_steps),
         key=key,
         history=Static(history),
         keep_state=Static(bool(keep_state)),
     )
 
 
-def _choose_solver(solver: Solver | None, shapes: PyTree, **options: Any) -> Solver:
+def _check_problem(problem: Any) -> None:
+    if not isinstance(problem, Problem):
+        hint = " Wrap a function as `Objective(fun)`." if callable(problem) else ""
+        raise TypeError(f"`problem` must be a problem, got {problem!r}.{hint}")
+
+
+def _choose_solver(
+    solver: Solver | None, problem: Problem, shapes: PyTree, **options: Any
+) -> Solver:
     options = {name: value for name, value in options.items() if value is not None}
     if solver is None:
+        if isinstance(problem, LeastSquares):
+            return LevenbergMarquardt(**options)
         return (BFGS if FlatView(shapes).size <= _LARGEST_DENSE_DEFAULT else LBFGS)(**options)
     if not isinstance(solver, Solver):
         raise TypeError(f"`solver` must be a solver object, such as `BFGS()`; got {solver!r}.")

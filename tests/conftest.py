@@ -9,7 +9,13 @@ jax.config.update("jax_enable_x64", True)
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _free_compiled_code():
+def _compilation(request):
+    """Compiling is nearly all of a test's time, and on a CPU half of that goes into optimising.
+
+    A module that sets `AS_RELEASED` gets the code that users get.
+    """
+    quick = jax.default_backend() == "cpu" and not hasattr(request.module, "AS_RELEASED")
+    jax.config.update("jax_disable_most_optimizations", quick)
     yield
     jax.clear_caches()
 

@@ -1,5 +1,6 @@
 """What every solver promises. A new solver adds one line to `SOLVERS`."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Callable
@@ -30,6 +31,10 @@ def as_objective(residuals, *args):
     return jl.Objective(_sum_of_squares(residuals), args, has_aux=True)
 
 
+def as_least_squares(residuals, *args):
+    return jl.LeastSquares(residuals, args, has_aux=True)
+
+
 class Entry(NamedTuple):
     make: Callable  # Takes `tol` and `max_steps`.
     pose: Callable = as_objective  # Turns residuals into a problem that the solver takes.
@@ -51,14 +56,26 @@ SOLVERS = {
     "Newton": Entry(jl.Newton),
     "NewtonCG": Entry(jl.NewtonCG),
     "Chain": Entry(chain),
+    "GaussNewton": Entry(jl.GaussNewton, as_least_squares, ("test_unbounded",)),
+    "LevenbergMarquardt": Entry(jl.LevenbergMarquardt, as_least_squares, ("test_unbounded",)),
+    "matrix-free": Entry(
+        functools.partial(jl.LevenbergMarquardt, matrix_free=True),
+        as_least_squares,
+        ("test_unbounded",),
+    ),
 }
 
 
-@pytest.fixture(params=SOLVERS)
-def entry(request):
-    if request.function.__name__ in SOLVERS[request.param].exempt:
+@pytest.fixture(params=SOLVERS, scope="module")  # One solver's tests share compiled programs.
+def solver_name(request):
+    return request.param
+
+
+@pytest.fixture
+def entry(request, solver_name):
+    if request.function.__name__ in SOLVERS[solver_name].exempt:
         pytest.skip("does not apply to this solver")
-    return SOLVERS[request.param]
+    return SOLVERS[solver_name]
 
 
 def valley(x, target, scale=1.0):
@@ -218,10 +235,48 @@ def test_a_start_at_the_minimiser_stays(entry):
     assert_solved(result, [1.5, 2.25], tol=0)
 
 
+def guarded_valley(x, lower, upper):
+    """`valley`, noting in `CALLS` whether each call was within the bounds."""
+    residuals, aux = valley(x, 1.5)
+    jax.debug.callback(
+        lambda inside: CALLS.append(bool(inside)), jnp.all((lower <= x) & (x <= upper))
+    )
+    return residuals, aux
+
+
+CALLS = []
+INF = np.inf
+
+
+@pytest.mark.parametrize(
+    ("lower", "upper", "x", "gradient"),
+    [
+        ([-2, -2], [2, 3], [1.5, 2.25], [0, 0]),
+        ([-INF, -INF], [1, INF], [1, 1], [-0.5, 0]),
+        ([2, 0], [INF, 3.5], [2, 3.5], [18.5, -4.5]),  # The start lies outside.
+        ([0.5, -INF], [0.5, INF], [0.5, 0.25], [-1, 0]),
+        ([1.5, 0], [3, 2.25], [1.5, 2.25], [0, 0]),  # Touches both without leaning on them.
+    ],
+)
+def test_bounds(entry, lower, upper, x, gradient):
+    lower, upper, gradient = (np.array(values, float) for values in (lower, upper, gradient))
+    problem = entry.pose(guarded_valley, lower, upper)
+    CALLS.clear()
+    result = jl.solve(
+        dataclasses.replace(problem, bounds=jl.Bounds(lower, upper)), START, entry.make()
+    )
+    assert_solved(result, x)
+    jax.effects_barrier()
+    assert CALLS and all(CALLS)
+    assert_close(result.multipliers.lower, np.maximum(gradient, 0))
+    assert_close(result.multipliers.upper, np.maximum(-gradient, 0))
+
+
 @pytest.mark.parametrize("size", [3, 40])
 def test_lowers_for_cuda_and_stays_on_the_device(entry, size):
     def solve(starts):
         problem = entry.pose(offsets, jnp.ones(size, jnp.float32))
+        problem = dataclasses.replace(problem, bounds=jl.Bounds(0, 2))
         return jl.multistart(problem, starts, entry.make(), lanes=4).x
 
     starts = jax.ShapeDtypeStruct((10, size), jnp.float32)

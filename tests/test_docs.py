@@ -7,6 +7,7 @@ import runpy
 import jax
 import pytest
 
+AS_RELEASED = True
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = {
     page.name: blocks

@@ -25,12 +25,13 @@ def each(value: PyTree) -> Any:
     It may stand anywhere in the problem, the start or the solver given to `solve_batch`.
     A list of plain numbers, or of such lists, counts as one array.
     """
-    if is_each(value):
-        return value
-    return Each(
-        jax.tree.map(
-            lambda node: np.asarray(node) if _is_table(node) else node, value, is_leaf=_is_table
-        )
+    return value if is_each(value) else Each(tables_as_arrays(value))
+
+
+def tables_as_arrays(tree: PyTree) -> PyTree:
+    """`tree` with an array for each list of plain numbers, or of such lists."""
+    return jax.tree.map(
+        lambda node: np.asarray(node) if _is_table(node) else node, tree, is_leaf=_is_table
     )
 
 
@@ -53,6 +54,12 @@ def split(tree: T) -> tuple[list[PyTree], Callable[[list[PyTree]], T]]:
         return jax.tree.unflatten(structure, [next(remaining) if is_each(n) else n for n in nodes])
 
     return [node.value for node in nodes if is_each(node)], fill
+
+
+def varying(tree: PyTree) -> list[bool]:
+    """For each leaf of `tree`, whether it differs between the solves."""
+    nodes = jax.tree.leaves(tree, is_leaf=is_each)
+    return [is_each(node) for node in nodes for _ in jax.tree.leaves(node)]
 
 
 def one_solve(tree: T) -> T:

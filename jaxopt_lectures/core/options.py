@@ -57,11 +57,11 @@ def check_scalars(name: str, options: Any) -> None:
             )
 
 
-def check_dense_size(solver: str, x: jax.Array, instead: str) -> None:
-    """Refuse a problem too large for a solver that holds an n × n matrix."""
+def check_dense_size(who: str, x: jax.Array, name: str = "x0", instead: str = "") -> None:
+    """Refuse a problem too large for something that holds an n × n matrix."""
     if x.size > MAX_DENSE_SIZE:
         raise ValueError(
-            f"`{solver}` takes at most {MAX_DENSE_SIZE:,} variables, but `x0` has {x.size:,}: each "
-            f"n × n matrix would need {x.size**2 * x.dtype.itemsize / 2**30:,.1f} GiB. "
-            f"Use `{instead}`."
+            f"`{who}` takes at most {MAX_DENSE_SIZE:,} variables, but `{name}` has {x.size:,}: each "
+            f"n × n matrix would need {x.size**2 * x.dtype.itemsize / 2**30:,.1f} GiB."
+            + (f" Use `{instead}`." if instead else "")
         )

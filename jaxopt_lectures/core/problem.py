@@ -5,7 +5,51 @@ from typing import Self
 
 import jax
 
-from jaxopt_lectures.core.records import PyTree
+from jaxopt_lectures.core.records import PyTree, record
+
+
+@record
+class Multipliers:
+    """For L = f + eq·c_eq + ineq·c_ineq + lower·(l − x) + upper·(x − u).
+
+    All but `eq` are at least zero. Those of the bounds are shaped like x. A kind of constraint
+    that the problem does not have gives None.
+    """
+
+    eq: PyTree = None
+    ineq: PyTree = None
+    lower: PyTree = None
+    upper: PyTree = None
+
+
+@record
+class Solution:
+    """The fields of a result that have derivatives."""
+
+    x: PyTree
+    value: jax.Array
+    aux: PyTree
+    multipliers: Multipliers
+
+
+class Conditions(abc.ABC):
+    """A problem's optimality conditions near a solution, as F(z) = 0 for one real vector z.
+
+    ∂F/∂z is symmetric and positive semi-definite, and the value is stationary in z.
+    """
+
+    @property
+    @abc.abstractmethod
+    def unknowns(self) -> jax.Array:
+        """z at that solution."""
+
+    @abc.abstractmethod
+    def residual(self, z: jax.Array) -> jax.Array:
+        """F(z)."""
+
+    @abc.abstractmethod
+    def solution(self, z: jax.Array) -> Solution:
+        """The solution that `z` stands for."""
 
 
 class Problem(abc.ABC):
@@ -18,6 +62,14 @@ class Problem(abc.ABC):
     @abc.abstractmethod
     def staged(self, x: PyTree) -> Self:
         """This problem with its functions traced for points shaped like `x` (see `staging`)."""
+
+    @abc.abstractmethod
+    def conditions(self, near: Solution) -> Conditions:
+        """The optimality conditions, with the constraints that are active at `near`."""
+
+    @abc.abstractmethod
+    def own_starts(self, count: int | None, key: jax.Array | None) -> PyTree:
+        """`count` starts along a first axis, or for None a single one. Raises if it has none."""
 
     def value(self, x: PyTree) -> jax.Array:
         """The number being minimised."""

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from jaxopt_lectures.core.problem import Multipliers
 from jaxopt_lectures.core.records import PyTree, record
 from jaxopt_lectures.core.solver import State
 from jaxopt_lectures.core.status import MESSAGES, Status
@@ -26,10 +27,12 @@ class Result(State):
     """The end of a run: the fields of a state, and these. A batch adds a first axis to all.
 
     Attributes:
+        multipliers: The Lagrange multipliers.
         history: None unless asked for.
         state: The solver's last state; in a batch, None unless `keep_state=True`.
     """
 
+    multipliers: Multipliers
     history: History | None
     state: PyTree
 
@@ -61,3 +64,11 @@ class MultistartResult(Result):
 
     runs: Result
     best_index: jax.Array
+
+
+@record
+class FitResult(Result):
+    """The result of `curve_fit`, with what `standard_errors` and `covariance` give for it."""
+
+    standard_errors: PyTree
+    covariance: jax.Array

@@ -8,6 +8,7 @@ import jax
 from jax import lax
 
 from jaxopt_lectures.core.options import check_number, store_count
+from jaxopt_lectures.core.problem import Multipliers
 from jaxopt_lectures.core.records import PyTree, Scalar, record, spec
 from jaxopt_lectures.core.status import Status
 
@@ -21,7 +22,8 @@ class State:
         value: `problem.value(x)`.
         aux: The function's extra output at `x`, or None.
         status: An int32 array, to compare with `Status`.
-        optimality: What `tol` bounds; for smooth solvers, the largest entry of the gradient.
+        optimality: What `tol` bounds; for smooth solvers, the largest entry of the gradient
+            that no bound holds back.
         num_steps: Calls of `step`.
         num_iterations: Accepted moves.
         num_evals: Evaluations of the function.
@@ -58,6 +60,10 @@ class Solver(abc.ABC):
     @abc.abstractmethod
     def _advance(self, problem: Any, state: Any) -> Any:
         """One step from a state that is still running."""
+
+    def _multipliers(self, problem: Any, state: Any) -> Multipliers:
+        """The Lagrange multipliers at `state.x`."""
+        return Multipliers()
 
     def step(self, problem: Any, state: Any) -> Any:
         """Do a bounded amount of work. A finished state comes back unchanged."""

@@ -33,6 +33,20 @@ def is_key(array: PyTree) -> bool:
     return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
+def is_float(array: PyTree) -> bool:
+    """Whether `array` is real or complex, and so can have a derivative."""
+    return not is_key(array) and bool(jnp.issubdtype(jnp.result_type(array), jnp.inexact))
+
+
+def is_traced(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def constant(tree: T) -> T:
+    """`stop_gradient`, which leaves alone whatever is not being traced."""
+    return jax.tree.map(lambda leaf: lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)
+
+
 def set_row(table: T, index: jax.Array, row: PyTree) -> T:
     """Replace entry `index` of every leaf. Unlike `.at[].set`, this needs no scatter."""
     return jax.tree.map(

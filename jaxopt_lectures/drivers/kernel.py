@@ -29,7 +29,7 @@ _MOVES = """broadcast_in_dim concatenate convert_element_type bitcast_convert_ty
     stack unstack stop_gradient tile transpose"""
 _ARITHMETIC = """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex
     conj cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow
-    is_finite le lgamma log log1p logistic lt max min mul ne neg not one_minus_square or pow real
+    is_finite le lgamma log log1p logistic lt max min mul ne neg nextafter not one_minus_square or pow real
     rem round rsqrt shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
     sub tan tanh xor"""
 _REDUCTIONS = """argmax argmin cumsum cumprod cummax cummin dot_general reduce_and reduce_max

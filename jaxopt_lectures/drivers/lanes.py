@@ -1,5 +1,6 @@
 """Runs a stretch of a batch in one program: one solve after another, or several abreast."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_lectures.core.each import one_solve, split
+from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.core.result import Result
 from jaxopt_lectures.core.solver import is_running
 from jaxopt_lectures.core.trees import blank, get_row, select, set_row
+from jaxopt_lectures.drivers.kernel import footprint
 from jaxopt_lectures.drivers.loop import Progress, Task, run
+
+_ENTRIES_AT_ONCE = 2**22  # In the largest array of `map_each`.
 
 
 def one_by_one(task: Task, count: jax.Array, room: int, solve: Callable[[Task], Result]) -> Result:
@@ -22,6 +27,17 @@ def one_by_one(task: Task, count: jax.Array, room: int, solve: Callable[[Task], 
         return set_row(table, row, solve(fill(get_row(contents, row))))
 
     return lax.fori_loop(0, count, fill_row, blank(run.eval_shape(one_solve(task)), room))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def map_each(batch: PyTree, _count: Any, function: Callable[[Any], PyTree]) -> PyTree:
+    """`function` of every solve's part of `batch`, for work that takes each the same time."""
+    rows, fill = split(batch)
+    lanes = _ENTRIES_AT_ONCE // footprint(jax.make_jaxpr(function)(one_solve(batch)).jaxpr).largest
+    if lanes >= len(jax.tree.leaves(rows)[0]):
+        return jax.vmap(lambda row: function(fill(row)))(rows)
+    # Reverse mode recomputes each part, and so need not store them all.
+    return lax.map(jax.checkpoint(lambda row: function(fill(row))), rows, batch_size=max(lanes, 1))
 
 
 def abreast(task: Task, count: jax.Array, room: int, width: int, stride: int) -> Result:

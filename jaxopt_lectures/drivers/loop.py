@@ -54,6 +54,7 @@ class Task:
         state = progress.state
         return Result(
             **common_fields(state),
+            multipliers=self.solver._multipliers(self.problem, state),
             history=close_history(progress.history, state.num_steps),
             state=state if self.keep_state.value else None,
         )

@@ -1,19 +1,22 @@
 """Chooses how a solve or a batch runs on the hardware at hand, and runs it."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from jaxopt_lectures.core.each import one_solve
-from jaxopt_lectures.core.records import Static
+from jaxopt_lectures.core.records import PyTree, Static
 from jaxopt_lectures.core.result import Result
 from jaxopt_lectures.drivers.kernel import Footprint, as_one_kernel, footprint
-from jaxopt_lectures.drivers.lanes import abreast, one_by_one
+from jaxopt_lectures.drivers.lanes import abreast, map_each, one_by_one
 from jaxopt_lectures.drivers.loop import Task, run
 from jaxopt_lectures.drivers.threads import in_stretches, stretch_length, usable_cores
+
+T = TypeVar("T")
 
 # Per backend: the most lanes, the entries that their largest arrays may hold together (a CPU's
 # cache, a small part of an accelerator's memory), and the steps between refills.
@@ -63,6 +66,18 @@ def _stretch(task: Task, count: jax.Array, room: int, lanes: int | None, platfor
     return one_by_one(task, count, room, functools.partial(_single, platform=platform))
 
 
+def map_batch(function: Callable[[T], PyTree], batch: T, size: int) -> PyTree:
+    """`function` of every solve's part of `batch`, in bounded memory. It must be jitted."""
+    platform = _platform(batch)
+    if platform != "cpu" or not _is_at_hand(batch):
+        return map_each(batch, None, function)
+    threads = usable_cores()
+    length, device = stretch_length(size, threads, 1), _committed_device(batch)
+    return in_stretches(
+        map_each, batch, (function,), size=size, length=length, threads=threads, device=device
+    )
+
+
 def _width(needs: Footprint, platform: str) -> int:
     if platform == "cpu" and needs.fits_kernel:
         return 1
@@ -80,7 +95,7 @@ def _inspect(closed: Any) -> Footprint:
     return footprint(closed.jaxpr)
 
 
-def _is_at_hand(task: Task) -> bool:
+def _is_at_hand(task: PyTree) -> bool:
     """Whether Python can read `task` and run it piece by piece: no trace, and a single device."""
     leaves = [*jax.tree.leaves(task), jax.device_put(0)]  # Under `jit` even that is a tracer.
     return not jax.config.jax_disable_jit and all(  # type: ignore[attr-defined]
@@ -90,7 +105,7 @@ def _is_at_hand(task: Task) -> bool:
     )
 
 
-def _committed_device(task: Task) -> Any:
+def _committed_device(task: PyTree) -> Any:
     """The device that the caller has pinned the inputs to, if any."""
     for leaf in jax.tree.leaves(task):
         if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
@@ -98,7 +113,7 @@ def _committed_device(task: Task) -> Any:
     return None
 
 
-def _platform(task: Task) -> str:
+def _platform(task: PyTree) -> str:
     """Where `task` will run. Under a trace this is a guess, on which only speed depends."""
     device = _committed_device(task) or jax.config.jax_default_device  # type: ignore[attr-defined]
     return str(getattr(device, "platform", device or jax.default_backend()))

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxopt_lectures.core.each import is_each
+from jaxopt_lectures.core.each import varying
 from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.core.trees import is_key
 
@@ -47,8 +47,7 @@ def in_stretches(
     Only the stretches in flight are ever copied.
     """
     leaves, structure = jax.tree.flatten(batch)
-    nodes = jax.tree.leaves(batch, is_leaf=is_each)
-    varies = [is_each(node) for node in nodes for _ in jax.tree.leaves(node)]
+    varies = varying(batch)
     columns = [np.asarray(_bits(leaf)) for leaf, own in zip(leaves, varies, strict=True) if own]
     shared = [leaf for leaf, own in zip(leaves, varies, strict=True) if not own]
     shared = jax.device_put(shared, device)

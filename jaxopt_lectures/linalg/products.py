@@ -1,11 +1,14 @@
 """Products and norms for the solvers' own algebra, at full precision on every backend."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 # Below this many entries a broadcast and sum, which fuses with its neighbours, beats a `dot`.
 _SMALL_MATRIX = 4096
+_PRODUCTS_AT_ONCE = 64  # Bounds the memory of `matrix_of`.
 
 
 def dot(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -14,6 +17,10 @@ def dot(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def max_norm(vector: jax.Array) -> jax.Array:
     return jnp.max(jnp.abs(vector))
+
+
+def norm(vector: jax.Array) -> jax.Array:
+    return jnp.sqrt(dot(vector, vector))
 
 
 def outer(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -34,14 +41,28 @@ def matvec(matrix: jax.Array, vector: jax.Array) -> jax.Array:
     return jnp.matmul(matrix, vector, precision=lax.Precision.HIGHEST)
 
 
+def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
+    if a.size * b.shape[1] < _SMALL_MATRIX:
+        return jnp.sum(a[:, :, None] * b[None, :, :], axis=1)
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def matrix_of(operator: Callable[[jax.Array], jax.Array], like: jax.Array) -> jax.Array:
+    """The images of the unit vectors, a row each."""
+    identity = jnp.eye(like.size, dtype=like.dtype)
+    if like.size <= _PRODUCTS_AT_ONCE:
+        return jax.vmap(operator)(identity)
+    return lax.map(operator, identity, batch_size=_PRODUCTS_AT_ONCE)
+
+
 def diagonal(matrix: jax.Array) -> jax.Array:
     """The diagonal of a square matrix, without a gather."""
     return matrix.reshape(-1)[:: len(matrix) + 1]
 
 
-def generic_vector(like: jax.Array) -> jax.Array:
+def generic_vector(like: jax.Array, which: jax.Array | int = 0) -> jax.Array:
     """A fixed vector with entries in [0, 1) and no symmetry that a problem is likely to share."""
-    index = jnp.arange(1, like.size + 1, dtype=jnp.uint32)
+    index = jnp.arange(1, like.size + 1, dtype=jnp.uint32) + jnp.uint32(which) * like.size
     mixed = index * jnp.uint32(0x9E3779B1)  # 2³²/φ: Fibonacci hashing, applied twice.
     mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(0x9E3779B1)
     return (mixed >> 8).astype(like.dtype) / 2**24

@@ -5,7 +5,7 @@ A method supplies directions and a step rule judges trials; `stopping` says when
 
 import abc
 from dataclasses import KW_ONLY, field, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +13,21 @@ from jax import lax
 
 from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.flat import as_start
-from jaxopt_lectures.core.objective import Objective
+from jaxopt_lectures.core.function_problem import FunctionProblem
 from jaxopt_lectures.core.options import check_scalars
+from jaxopt_lectures.core.problem import Multipliers
 from jaxopt_lectures.core.records import PyTree, record, spec
 from jaxopt_lectures.core.solver import Method, State
 from jaxopt_lectures.core.status import Status, first_that_holds
 from jaxopt_lectures.core.trees import select
-from jaxopt_lectures.linalg.products import dot, max_norm
-from jaxopt_lectures.smooth.geometry import Heading, Line, Move, Point, Precision
+from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
 from jaxopt_lectures.smooth.planning import Plan, Planner
-from jaxopt_lectures.smooth.steps.rule import StepRule, Trial
+from jaxopt_lectures.smooth.space import judge_bent, space_of
+from jaxopt_lectures.smooth.steps.rule import StepRule
 from jaxopt_lectures.smooth.steps.wolfe import WolfeSearch
 from jaxopt_lectures.smooth.stopping import Watch
 from jaxopt_lectures.smooth.survey import Survey
+from jaxopt_lectures.smooth.trial import describe, measure
 
 
 @record
@@ -61,27 +63,43 @@ class DescentSolver(Method):
     ) -> Heading:
         """The heading after `move`. Only its memory counts unless the move was accepted."""
 
-    def init(self, problem: Objective, x0: PyTree, key: jax.Array | None = None) -> DescentState:
-        if not isinstance(problem, Objective):
+    def _check(self, problem: Any) -> None:
+        if not isinstance(problem, FunctionProblem):
             raise TypeError(
-                f"`problem` must be an `Objective`, got {problem!r}. Wrap a function as "
-                "`Objective(fun)`."
+                f"`problem` must be an `Objective` or a `LeastSquares`, got {problem!r}. Wrap a "
+                "function as `Objective(fun)`."
             )
+
+    def _differentiate(self, surface: Surface, x: jax.Array) -> tuple[jax.Array, PyTree, PyTree]:
+        """The gradient, `(value, aux)`, and any by-product that the method wants kept."""
+        return *surface.gradient_and_output(x), None
+
+    def _evaluate(self, surface: Surface, x: jax.Array) -> tuple[Point, PyTree]:
+        x = surface.view.ravel(surface.view.unravel(x))  # Rounds each entry to its own dtype.
+        gradient, (value, aux), by_product = self._differentiate(surface, x)
+        return replace(space_of(surface).point(x, value, gradient), by_product=by_product), aux
+
+    def init(
+        self, problem: FunctionProblem, x0: PyTree, key: jax.Array | None = None
+    ) -> DescentState:
+        self._check(problem)
         check_scalars("solver", self)
         x0 = as_start(x0)
         surface = Surface(problem, x0)
-        here, aux = _evaluate(surface, surface.view.ravel(x0))
+        space = space_of(surface)
+        here, aux = self._evaluate(surface, space.enter(surface.view.ravel(x0)))
         precision = _precision(surface, here)
-        watch = Watch.start(here, precision, has_tol=self.tol is not None)
+        watch = Watch.start(here, space.unit(here.x), precision, has_tol=self.tol is not None)
         heading = self._start(surface, here, precision)
         search = self._rule.init(jnp.zeros_like(here.optimality))
         finite = jnp.isfinite(here.value) & _all_finite(here.x) & _all_finite(here.gradient)
         surveys = self.tol is None and self._rule.searches and not self._second_order
         return DescentState(
-            x=x0,
+            x=surface.view.unravel(here.x),
             value=here.value,
             aux=aux,
             status=first_that_holds(
+                (surface.box is not None and surface.box.is_empty, Status.INFEASIBLE),
                 (here.value == -jnp.inf, Status.UNBOUNDED),
                 (~finite, Status.NOT_FINITE),
                 (self._has_converged(here, heading), Status.CONVERGED),
@@ -91,41 +109,42 @@ class DescentSolver(Method):
             num_steps=jnp.int32(0),
             num_iterations=jnp.int32(0),
             num_evals=jnp.int32(1),
-            gradient=here.gradient,
+            gradient=_whole_gradient(here),
             memory=heading.memory,
             plan=Plan(
-                line=Planner(self._rule, here, precision).aim(heading, search, watch),
+                line=Planner(self._rule, space, here, precision).aim(heading, search, watch),
                 watch=watch,
                 fresh=jnp.array(True),
                 survey=Survey.blank(here.x) if surveys else None,
             ),
         )
 
-    def _advance(self, problem: Objective, state: DescentState) -> DescentState:
+    def _advance(self, problem: FunctionProblem, state: DescentState) -> DescentState:
         surface = Surface(problem, state.x)
-        line, watch = state.plan.line, state.plan.watch
-        origin = Point(
-            x=surface.view.ravel(state.x),
-            value=state.value,
-            gradient=state.gradient,
-            optimality=state.optimality,
-        )
+        space, line, watch = space_of(surface), state.plan.line, state.plan.watch
+        origin = space.point(surface.view.ravel(state.x), state.value, state.gradient)
+        origin = replace(origin, optimality=state.optimality)
         precision = _precision(surface, origin)
 
         # Try one point, and let the step rule judge it.
-        tried, aux = _evaluate(surface, origin.x + line.step * line.direction)
-        trial = _measure(line, origin, tried, precision)
+        tried, aux = self._evaluate(surface, space.along(origin, line))
+        seen, chord = space.as_travelled(origin, tried, line)
+        trial = measure(chord, origin, seen, precision)
         finite, probing = trial.rise < jnp.inf, watch.probing
         decision = self._rule.judge(line.search, trial)
         decision = jax.tree.map(lambda leaf: _like(leaf, line.step), decision)
-        ran_away = watch.ran_away(tried, trial.rise)
+        edge = space.edge(origin, line)
+        bent = jnp.array(False) if edge is None else line.step >= edge
+        if edge is not None and self._rule.searches:
+            decision = judge_bent(decision, trial, line, edge)
+        ran_away = watch.ran_away(tried, trial.rise) & (not problem._has_floor)
         accepted = (decision.accept | ran_away) & ~probing
-        here = select(accepted, tried, origin)
+        here = select(accepted, replace(tried, by_product=None), origin)
 
         # Plan the next: a new direction after a move, otherwise another step along this one.
-        move = _describe(state.plan, origin, tried, trial, accepted, precision)
+        move = describe(state.plan, origin, seen, trial, accepted, bent, precision)
         heading = self._steer(surface, here, precision, state.memory, move)
-        planner = Planner(self._rule, here, precision)
+        planner = Planner(self._rule, space, here, precision)
         onward = planner.aim(heading, decision.memory, watch)
         retry = replace(line, step=decision.step, search=decision.memory)
         distance = line.step * line.reach
@@ -141,7 +160,7 @@ class DescentSolver(Method):
 
         # The rare cases, behind one branch.
         lost = (distance < precision.least_move) & (accepted | (decision.step <= line.step))
-        lost &= ~watch.value_can_tell(origin, -line.step * line.slope, precision)
+        lost &= ~bent & ~watch.value_can_tell(origin, -line.step * line.slope, precision)
         if self.tol is not None:  # The user's tolerance may lie beyond the default's.
             lost &= here.optimality >= watch.lowest_optimality / 2
         overflowed = ~accepted & ~(decision.step * line.reach < jnp.inf)
@@ -154,7 +173,7 @@ class DescentSolver(Method):
                 halted, planner.probe(plan), planner.recover(plan, keep_direction, distance)
             )
             within_tol = None if self.tol is None else self._within_tol(here)
-            after_probe = planner.after_probe(state.plan, tried, finite, within_tol)
+            after_probe = planner.after_probe(state.plan, seen, finite, within_tol)
             return select(probing, after_probe, (fixed, first_that_holds()))
 
         plan, verdict = lax.cond(
@@ -177,10 +196,19 @@ class DescentSolver(Method):
             num_steps=num_steps,
             num_iterations=state.num_iterations + accepted,
             num_evals=state.num_evals + 1,
-            gradient=here.gradient,
+            gradient=_whole_gradient(here),
             memory=heading.memory,
             plan=plan,
         )
+
+    def _multipliers(self, problem: FunctionProblem, state: DescentState) -> Multipliers:
+        surface = Surface(problem, state.x)
+        if surface.box is None:
+            return Multipliers()
+        here = space_of(surface).point(surface.view.ravel(state.x), state.value, state.gradient)
+        push = jnp.where(here.held, state.gradient, 0)
+        lower, upper = (surface.view.unravel(jnp.where(p > 0, p, 0)) for p in (push, -push))
+        return Multipliers(lower=lower, upper=upper)
 
     def _within_tol(self, here: Point) -> jax.Array:
         return here.optimality <= (0 if self.tol is None else self.tol)
@@ -212,10 +240,8 @@ class LineSearchSolver(DescentSolver):
         return self.line_search.suited_to(self._wolfe_curvature)
 
 
-def _evaluate(surface: Surface, x: jax.Array) -> tuple[Point, PyTree]:
-    x = surface.view.ravel(surface.view.unravel(x))  # Rounds each entry to its own dtype.
-    gradient, (value, aux) = surface.gradient_and_output(x)
-    return Point(x=x, value=value, gradient=gradient, optimality=max_norm(gradient)), aux
+def _whole_gradient(point: Point) -> jax.Array:
+    return point.gradient if point.whole_gradient is None else point.whole_gradient
 
 
 def _precision(surface: Surface, point: Point) -> Precision:
@@ -229,49 +255,3 @@ def _all_finite(vector: jax.Array) -> jax.Array:
 def _like(leaf: jax.Array, model: jax.Array) -> jax.Array:
     """Undo the promotion that a float64 option causes in a float32 run."""
     return leaf.astype(model.dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
-
-
-def _measure(line: Line, origin: Point, tried: Point, precision: Precision) -> Trial:
-    """What `tried` shows about the function along `line`."""
-    slope = dot(tried.gradient, line.direction)
-    finite = jnp.isfinite(tried.value) & jnp.isfinite(slope)
-    measured = (tried.value - origin.value).astype(slope.dtype)
-
-    # Terms of size xᵀHx ≥ (xᵀy)² / sᵀy may cancel in the value and leave their rounding behind.
-    xy = jnp.sum(jnp.abs(origin.x * (tried.gradient - origin.gradient)))
-    sy = line.step * jnp.abs(slope - line.slope)
-    short = line.step * line.reach < precision.probe**0.5
-    cancelled = jnp.where(short & (sy > 0), xy / sy * xy, 0)
-    noise = precision.noise(origin) + 8 * precision.eps * cancelled
-    # The trapezoid rule on the slopes has none of that noise. Where the two agree, it is better.
-    estimated = line.step * (line.slope + slope) / 2
-    rise = jnp.where(jnp.abs(measured - estimated) <= noise, estimated, measured)
-    return Trial(
-        step=line.step,
-        rise=jnp.where(finite, rise, jnp.inf),
-        slope=jnp.where(finite, slope, jnp.nan),
-        first_slope=line.mean_slope(),
-        noise=noise,
-    )
-
-
-def _describe(
-    plan: Plan, origin: Point, tried: Point, trial: Trial, accepted: jax.Array, precision: Precision
-) -> Move:
-    # Masked, so that a method can multiply them by zero even after a non-finite trial.
-    s = jnp.where(accepted, tried.x - origin.x, 0)
-    y = jnp.where(accepted, tried.gradient - origin.gradient, 0)
-    sy = dot(s, y)
-    least = jnp.maximum(-precision.eps * trial.step * plan.line.slope, jnp.finfo(sy.dtype).tiny)
-    return Move(
-        origin=origin,
-        line=plan.line,
-        rise=trial.rise,
-        s=s,
-        y=y,
-        sy=sy,
-        accepted=accepted,
-        usable=sy > least,
-        fresh=plan.fresh,
-        unit=1 / jnp.maximum(origin.optimality, jnp.where(accepted, tried.optimality, 0)),
-    )

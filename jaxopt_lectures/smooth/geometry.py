@@ -1,6 +1,7 @@
 """The records that the descent loop and its methods pass between them."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,12 +38,21 @@ class Precision:
 
 @record
 class Point:
-    """A flat `x` with its value, gradient and the gradient's largest entry."""
+    """A flat `x` with its value, gradient and the gradient's largest entry.
+
+    Attributes:
+        held: Within bounds, the variables that they hold. `gradient` is zero for these.
+        whole_gradient: Within bounds, the gradient before that.
+        by_product: What a method's own way of evaluating gave besides.
+    """
 
     x: jax.Array
     value: jax.Array
     gradient: jax.Array
     optimality: jax.Array
+    held: Any = None
+    whole_gradient: Any = None
+    by_product: PyTree = None
 
 
 @record
@@ -80,7 +90,9 @@ class Move:
 
     Attributes:
         origin: Where it began.
-        line: The line that it lay on.
+        tried: Where it ended.
+        line: The line that it lay on,
+        bent: unless it met a bound.
         rise: The change in value.
         s: The change in x.
         y: The change in gradient.
@@ -92,7 +104,9 @@ class Move:
     """
 
     origin: Point
+    tried: Point
     line: Line
+    bent: jax.Array
     rise: jax.Array
     s: jax.Array
     y: jax.Array

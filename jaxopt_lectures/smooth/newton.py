@@ -13,8 +13,10 @@ from jaxopt_lectures.core.trees import when
 from jaxopt_lectures.linalg.cholesky import solve_positive_definite
 from jaxopt_lectures.linalg.eigen import eigh
 from jaxopt_lectures.linalg.products import dot, matvec, max_norm, outer, vecmat
+from jaxopt_lectures.linalg.symmetric import detach, equilibrate
 from jaxopt_lectures.smooth.descent import LineSearchSolver
 from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
+from jaxopt_lectures.smooth.space import space_of
 
 _LONGEST_UNTRUSTED = 10  # In units of |x| + 1: the longest step where H is not positive definite.
 
@@ -47,7 +49,21 @@ class Newton(LineSearchSolver):
 def _newton_heading(
     surface: Surface, here: Point, precision: Precision, last_move: jax.Array
 ) -> Heading:
-    hessian, g, scale = surface.hessian(here.x), here.gradient, jnp.abs(here.x) + 1
+    hessian = surface.hessian(here.x)
+
+    def solve(held: jax.Array | None) -> Heading:
+        if held is None:
+            return _minimise_model(hessian, here, precision, last_move)
+        free = replace(here, gradient=jnp.where(held, 0, here.gradient))
+        return _minimise_model(detach(hessian, held), free, precision, last_move)
+
+    return space_of(surface).reduced(here, solve, Heading.unset(here))
+
+
+def _minimise_model(
+    hessian: jax.Array, here: Point, precision: Precision, last_move: jax.Array
+) -> Heading:
+    g, scale = here.gradient, jnp.abs(here.x) + 1
     direction, convex = solve_positive_definite(hessian, -g)
     reach = max_norm(direction / scale)
     # Rounding x and the move to it would cause a gradient this large, and the step that it calls
@@ -69,7 +85,7 @@ def _newton_heading(
 def _safeguarded(hessian: jax.Array, here: Point, precision: Precision) -> Heading:
     """The step for |H|, lengthened along the most negative curvature."""
     hessian = jnp.where(jnp.isfinite(hessian), hessian, 0)
-    units = _equilibrate(hessian)
+    units = equilibrate(hessian)
     values, vectors = eigh(hessian * outer(units, units))
     sizes = jnp.maximum(jnp.abs(values), precision.eps**0.75)
     weights = -matvec(vectors, units * here.gradient) / sizes
@@ -91,13 +107,3 @@ def _safeguarded(hessian: jax.Array, here: Point, precision: Precision) -> Headi
         concavity=jnp.minimum(dot(values * weights, weights), 0),
         saddle=saddle,
     )
-
-
-def _equilibrate(matrix: jax.Array) -> jax.Array:
-    """Units u that give every non-zero row of uAu a largest entry near 1 (Ruiz, 2001)."""
-    largest = max_norm(matrix)
-    units = jnp.full(len(matrix), jnp.where(largest > 0, 1 / jnp.sqrt(largest), 1))
-    for _ in range(4):
-        rows = jnp.max(jnp.abs(matrix * units[:, None]), axis=0) * units
-        units /= jnp.sqrt(jnp.where(rows > 0, rows, 1))
-    return units

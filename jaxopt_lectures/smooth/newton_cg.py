@@ -15,8 +15,9 @@ from jaxopt_lectures.linalg.products import dot, generic_vector, max_norm
 from jaxopt_lectures.linalg.truncated_cg import truncated_cg
 from jaxopt_lectures.smooth.descent import DescentSolver
 from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
-from jaxopt_lectures.smooth.steps.backtracking import BacktrackingSearch
+from jaxopt_lectures.smooth.space import space_of, without
 from jaxopt_lectures.smooth.steps.rule import StepRule
+from jaxopt_lectures.smooth.trust_region import RETRY, next_radius
 
 
 @record
@@ -34,8 +35,7 @@ class NewtonCG(DescentSolver):
     """Minimise gᵀp + ½pᵀHp over ‖p‖ ≤ Δ by conjugate gradients (Steihaug, 1983).
 
     It needs only Hessian–vector products. Δ follows the ratio of actual to predicted decrease.
-    A rejected step is shortened along its own direction, so retries cost no products (Nocedal
-    and Yuan, 1998). Before it stops, it searches for negative curvature and follows any it finds.
+    Before it stops, it searches for negative curvature and follows any it finds.
 
     Attributes:
         max_cg_steps: The most products in one subproblem, which also never takes more than 5n.
@@ -52,7 +52,7 @@ class NewtonCG(DescentSolver):
 
     @property
     def _rule(self) -> StepRule:
-        return BacktrackingSearch(shrink=0.25)
+        return RETRY
 
     def _start(self, surface: Surface, here: Point, precision: Precision) -> Heading:
         radius = jnp.maximum(max_norm(here.x), 1)
@@ -62,14 +62,8 @@ class NewtonCG(DescentSolver):
     def _steer(
         self, surface: Surface, here: Point, precision: Precision, memory: Region, move: Move
     ) -> Heading:
-        length = jnp.sqrt(dot(move.s, move.s))
-        agreement = move.rise / memory.predicted
-        radius = jnp.where(agreement > 0.75, jnp.maximum(memory.radius, 3 * length), memory.radius)
-        radius = jnp.where(agreement < 0.25, length / 2, radius)
-        radius = jnp.where(move.line.step < 1, length, radius)
-        # A restart's step was not the model's, and says nothing about it.
-        restarted = move.line.multiplier != 1
-        radius = jnp.where(restarted, jnp.maximum(max_norm(here.x), 1), radius)
+        length, afresh = jnp.sqrt(dot(move.s, move.s)), jnp.maximum(max_norm(here.x), 1)
+        radius = next_radius(memory.radius, length, memory.predicted, move, afresh)
         return when(
             move.accepted,
             lambda: self._solve_model(surface, here, precision, replace(memory, radius=radius)),
@@ -80,6 +74,22 @@ class NewtonCG(DescentSolver):
         self, surface: Surface, here: Point, precision: Precision, region: Region
     ) -> Heading:
         hessian = surface.hessian_operator(here.x)
+
+        def solve(held: jax.Array | None) -> Heading:
+            free = replace(here, gradient=without(held, here.gradient), held=held)
+            return self._minimise_model(
+                lambda v: without(held, hessian(without(held, v))), free, precision, region
+            )
+
+        return space_of(surface).reduced(here, solve, replace(Heading.unset(here), memory=region))
+
+    def _minimise_model(
+        self,
+        hessian: Callable[[jax.Array], jax.Array],
+        here: Point,
+        precision: Precision,
+        region: Region,
+    ) -> Heading:
         max_steps = min(self.max_cg_steps, 5 * here.x.size)
         size = jnp.where(here.optimality > 0, here.optimality, 1)  # Keeps squares in range.
         g = here.gradient / size
@@ -117,7 +127,7 @@ def _leave_saddle(
     Conjugate gradients cannot shrink the part of a residual that lies along negative curvature
     without meeting it, and a generic vector has about 1/√n of its length there.
     """
-    seed = generic_vector(here.x) - 0.5
+    seed = without(here.held, generic_vector(here.x) - 0.5)
     size = max_norm(hessian(seed))
     found = truncated_cg(
         lambda v: hessian(v) / size, seed, jnp.inf, 1e-3 / here.x.size**0.5, max_steps

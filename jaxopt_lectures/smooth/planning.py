@@ -11,6 +11,7 @@ from jaxopt_lectures.core.status import Status, first_that_holds
 from jaxopt_lectures.core.trees import select
 from jaxopt_lectures.linalg.products import dot, max_norm
 from jaxopt_lectures.smooth.geometry import Heading, Line, Point, Precision
+from jaxopt_lectures.smooth.space import Space
 from jaxopt_lectures.smooth.steps.rule import StepRule
 from jaxopt_lectures.smooth.stopping import Watch
 from jaxopt_lectures.smooth.survey import Survey
@@ -37,6 +38,7 @@ class Planner:
     """Makes plans for a solver that stands at `here`."""
 
     rule: StepRule
+    space: Space
     here: Point
     precision: Precision
 
@@ -44,7 +46,7 @@ class Planner:
         """Begin a search along `heading`."""
         zero = jnp.zeros_like(self.here.optimality)
         multiplier = self.rule.first_step(search, zero + heading.guess)
-        direction = multiplier * heading.direction
+        direction = multiplier * self.space.allowed(self.here, heading.direction)
         return Line(
             direction=direction,
             multiplier=multiplier,
@@ -69,7 +71,8 @@ class Planner:
         if direction is None:
             direction = plan.watch.uphill(self.here)
         length = self.precision.probe * plan.watch.scale(self.here.x)
-        line = replace(plan.line, direction=length * direction, step=jnp.ones_like(plan.line.step))
+        direction = self.space.inward(self.here, length * direction)
+        line = replace(plan.line, direction=direction, step=jnp.ones_like(plan.line.step))
         return replace(plan, line=line, watch=replace(plan.watch, probing=jnp.array(True)))
 
     def after_probe(

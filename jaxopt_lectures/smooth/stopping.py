@@ -1,6 +1,7 @@
 """When a smooth solver stops, and whether it has then reached a minimiser.
 
-With ε the dtype's epsilon, an entry of x has the size s = |x| + floor, where floor starts at 1.
+With ε the dtype's epsilon, an entry of x has the size s = |x| + floor, where floor starts at 1,
+or at the distance between its bounds if that is less.
 
 1. The run *halts* when its moves are lost in rounding, or iterations stop lowering both the
    value and the gradient. Near a flat minimum of exactly zero they never do, so it also halts
@@ -33,6 +34,13 @@ _FLOOR_RATIO = 256  # By how much the floor drops after a probe that was too coa
 
 
 @record
+class Halt:
+    x: jax.Array
+    value: jax.Array
+    optimality: jax.Array
+
+
+@record
 class Watch:
     """What the stopping rule remembers.
 
@@ -57,12 +65,12 @@ class Watch:
     probing: jax.Array
     probe_rise: jax.Array
     blocked: jax.Array
-    last_halt: Point
+    last_halt: Halt
 
     @classmethod
-    def start(cls, here: Point, precision: Precision, has_tol: bool) -> "Watch":
+    def start(cls, here: Point, floor: jax.Array, precision: Precision, has_tol: bool) -> "Watch":
         return cls(
-            floor=jnp.ones_like(here.optimality),
+            floor=floor,
             horizon=(max_norm(here.x) + 1) * max(precision.eps**-2, 1e12),
             first_value=here.value,
             lowest_value=here.value,
@@ -72,7 +80,9 @@ class Watch:
             probing=jnp.array(False),
             probe_rise=jnp.full_like(here.value, jnp.inf),
             blocked=jnp.array(False),
-            last_halt=replace(here, x=here.x + jnp.inf, value=here.value + jnp.inf),
+            last_halt=Halt(
+                x=here.x + jnp.inf, value=here.value + jnp.inf, optimality=here.optimality
+            ),
         )
 
     def scale(self, x: jax.Array) -> jax.Array:
@@ -149,7 +159,7 @@ class Watch:
             idle=jnp.int32(0),
             probing=jnp.array(False),
             probe_rise=jnp.full_like(here.value, jnp.inf),
-            last_halt=here,
+            last_halt=Halt(x=here.x, value=here.value, optimality=here.optimality),
         )
 
     def got_anywhere(self, here: Point, converged: jax.Array, precision: Precision) -> jax.Array:

@@ -1,0 +1,54 @@
+"""Robust losses: about ½r² while |r| is below `scale`, and slower to grow beyond."""
+
+import abc
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxopt_lectures.core.options import check_number
+from jaxopt_lectures.core.records import Scalar, spec
+
+
+@spec
+class Loss(abc.ABC):
+    """c²·ρ(r / c), where c is `scale`: the size at which a residual begins to be an outlier."""
+
+    scale: Scalar = 1.0
+
+    def __post_init__(self) -> None:
+        check_number("scale", self.scale, 0)
+        if isinstance(self.scale, int):  # An int would be static, and recompile.
+            object.__setattr__(self, "scale", float(self.scale))
+
+    def __call__(self, residuals: jax.Array) -> jax.Array:
+        """The loss of each residual."""
+        scale = jnp.asarray(self.scale, jnp.result_type(residuals, 0.0))
+        return scale**2 * self._rho(residuals / scale)
+
+    @abc.abstractmethod
+    def _rho(self, u: jax.Array) -> jax.Array: ...
+
+
+@spec
+class Huber(Loss):
+    """ρ(u) = ½u² up to |u| = 1, and |u| − ½ beyond."""
+
+    def _rho(self, u: jax.Array) -> jax.Array:
+        return optax.losses.huber_loss(u)
+
+
+@spec
+class SoftL1(Loss):
+    """ρ(u) = √(1 + u²) − 1."""
+
+    def _rho(self, u: jax.Array) -> jax.Array:
+        return jnp.expm1(jnp.log1p(u**2) / 2)  # Does not cancel for small u.
+
+
+@spec
+class Cauchy(Loss):
+    """ρ(u) = ½ ln(1 + u²). It all but ignores far outliers, and is not convex."""
+
+    def _rho(self, u: jax.Array) -> jax.Array:
+        return jnp.log1p(u**2) / 2

@@ -1,0 +1,50 @@
+"""The optimality conditions of a smooth function within bounds."""
+
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lectures.core.derivatives import Surface
+from jaxopt_lectures.core.problem import Conditions, Multipliers, Solution
+
+if TYPE_CHECKING:
+    from jaxopt_lectures.core.function_problem import FunctionProblem
+
+
+class Stationarity(Conditions):
+    """z is the flat x. An entry that a bound holds follows it; the others' gradient is zero."""
+
+    def __init__(self, problem: "FunctionProblem", near: Solution) -> None:
+        self._surface = Surface(problem, near.x)
+        view, self._box = self._surface.view, self._surface.box
+        self._x = view.ravel(near.x)
+        if self._box is not None:
+            self._below = view.ravel(near.multipliers.lower) > 0
+            self._above = view.ravel(near.multipliers.upper) > 0
+            self._held = self._below | self._above | self._box.fixed
+
+    @property
+    def unknowns(self) -> jax.Array:
+        return self._x
+
+    def _point(self, z: jax.Array) -> jax.Array:
+        if self._box is None:
+            return z
+        return jnp.where(self._held, jnp.where(self._above, self._box.upper, self._box.lower), z)
+
+    def residual(self, z: jax.Array) -> jax.Array:
+        gradient = self._surface.gradient(self._point(z))
+        return gradient if self._box is None else jnp.where(self._held, z, gradient)
+
+    def solution(self, z: jax.Array) -> Solution:
+        view, x = self._surface.view, self._point(z)
+        value, aux = self._surface.problem.evaluate(view.unravel(x))
+        multipliers = Multipliers()
+        if self._box is not None:
+            gradient = self._surface.gradient(x)
+            multipliers = Multipliers(
+                lower=view.unravel(jnp.where(self._below, gradient, 0)),
+                upper=view.unravel(jnp.where(self._above, -gradient, 0)),
+            )
+        return Solution(x=view.unravel(x), value=value, aux=aux, multipliers=multipliers)

@@ -1,0 +1,104 @@
+"""Derivatives of a solution from its optimality conditions, for every kind of problem.
+
+If F(z, θ) = 0 at the solution, then dz = −(∂F/∂z)⁻¹ (∂F/∂θ) dθ. The loop runs under
+`stop_gradient`, and its answer passes through an identity with that derivative. The rule calls
+itself for the solution that it starts from, which gives derivatives of any order.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxopt_lectures.core.each import Each, varying
+from jaxopt_lectures.core.problem import Problem, Solution
+from jaxopt_lectures.core.records import PyTree
+from jaxopt_lectures.core.result import Result
+from jaxopt_lectures.core.status import Status
+from jaxopt_lectures.core.trees import is_float, is_traced
+from jaxopt_lectures.drivers.lanes import map_each
+from jaxopt_lectures.linalg.symmetric import solve_symmetric
+
+R = TypeVar("R", bound=Result)
+
+_NO_SOLUTION = (Status.NOT_FINITE, Status.UNBOUNDED, Status.INFEASIBLE)
+
+
+def differentiable(problem: Problem, result: R) -> R:
+    """`result`, which has no derivatives yet, with those that `problem` implies."""
+    if not is_traced(problem):
+        return result
+    solved = functools.reduce(jnp.logical_and, [result.status != s.value for s in _NO_SOLUTION])
+    found = Solution(x=result.x, value=result.value, aux=result.aux, multipliers=result.multipliers)
+    return replace(result, **vars(implied(problem, found, solved)))
+
+
+@jax.custom_jvp
+def implied(problem: Problem, solution: Solution, solved: jax.Array) -> Solution:
+    """`solution` as a function of `problem`; constant where not `solved`, which may be a batch."""
+    return solution
+
+
+def _implied_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Solution, Solution]:
+    problem, _, solved = primals
+    solution = implied(*primals)
+    # Only what really changes takes part: a zero times an infinite slope would be NaN.
+    changes = [None if isinstance(t, SymbolicZero) else t for t in jax.tree.leaves(tangents[0])]
+    if solved.ndim:
+        changes = [Each(c) if own else c for c, own in zip(changes, varying(problem), strict=True)]
+        found = iter(map_each((problem, changes, Each(solution), Each(solved)), None, _propagate))
+    else:
+        found = iter(_propagate((problem, changes, solution, solved)))
+    return solution, jax.tree.map(
+        lambda leaf: next(found) if is_float(leaf) else np.zeros(leaf.shape, jax.dtypes.float0),
+        solution,
+    )
+
+
+implied.defjvp(_implied_jvp, symbolic_zeros=True)
+
+
+@jax.jit
+def _propagate(inputs: tuple[Problem, list[Any], Solution, jax.Array]) -> list[jax.Array]:
+    """The changes of one solution's float leaves, given those of the problem's leaves."""
+    problem, changes, solution, solved = inputs
+    # These masks keep a failed solve's NaN from its neighbours, in derivatives of any order.
+    problem, solution = _constant_unless(solved, (problem, solution))
+    leaves, structure = jax.tree.flatten(problem)
+    theta = [None if c is None else leaf for leaf, c in zip(leaves, changes, strict=True)]
+    dtheta = jax.tree.map(lambda change: jnp.where(solved, change, 0), changes)
+
+    def conditions(theta: list[Any]) -> Any:
+        merged = [leaf if new is None else new for leaf, new in zip(leaves, theta, strict=True)]
+        return jax.tree.unflatten(structure, merged).conditions(solution)
+
+    def along_theta(function: Callable[[Any], PyTree]) -> PyTree:
+        return jax.jvp(lambda theta: function(conditions(theta)), (theta,), (dtheta,))[1]
+
+    here = conditions(theta)
+    z = here.unknowns
+    dz = -solve_symmetric(jax.linearize(here.residual, z)[1], along_theta(lambda c: c.residual(z)))
+    _, moved = jax.jvp(
+        lambda theta, z: replace(conditions(theta).solution(z), value=None),
+        (theta, z),
+        (dtheta, dz),
+    )
+    # The value is stationary in z, so it needs no linear solve (the envelope theorem).
+    moved = replace(moved, value=along_theta(lambda c: c.solution(z).value))
+    pairs = zip(jax.tree.leaves(solution), jax.tree.leaves(moved), strict=True)
+    return [jnp.where(solved, change, 0) for leaf, change in pairs if is_float(leaf)]
+
+
+def _constant_unless(condition: jax.Array, tree: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda leaf: (
+            jnp.where(condition, leaf, lax.stop_gradient(leaf)) if is_float(leaf) else leaf
+        ),
+        tree,
+    )

@@ -1,0 +1,1 @@
+"""Least squares: its solvers, curve fitting, and error bars."""

@@ -1,0 +1,102 @@
+"""Minimises ‖r + Jp‖ within a trust region, from a QR factorisation of J."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxopt_lectures.core.records import Scalar
+from jaxopt_lectures.core.trees import when
+from jaxopt_lectures.fitting.linearisation import Linearisation
+from jaxopt_lectures.linalg.products import diagonal, dot, matvec, norm, vecmat
+from jaxopt_lectures.linalg.qr import back_substitute, rank_tolerance, triangularise
+from jaxopt_lectures.linalg.svd import orthogonalise
+
+_SLACK = 1.1  # A step may exceed the radius by this factor.
+_MOST_ITERATIONS = 20  # In the search for λ, which seldom takes more than 5.
+
+
+@dataclasses.dataclass(frozen=True)
+class DenseModel:
+    """The model ½‖q + Rp‖², where J = QR and q = Qᵀr.
+
+    Attributes:
+        norms: The length of each column of J; zero for a variable that is held.
+        full_rank: Whether no column is, to rounding, a combination of those before it.
+        settled: Whether the model's minimum is within rounding of x.
+    """
+
+    triangle: jax.Array
+    projected: jax.Array
+    norms: jax.Array
+    tolerance: float
+    full_rank: jax.Array
+    settled: jax.Array
+
+    @classmethod
+    def of(
+        cls, linear: Linearisation, x: jax.Array, held: jax.Array | None, eps: float
+    ) -> "DenseModel":
+        order, count = linear.columns.shape
+        columns = linear.columns if held is None else jnp.where(held[:, None], 0, linear.columns)
+        table = triangularise(jnp.concatenate([columns, linear.residuals[None]]), order)
+        table = jnp.pad(table, ((0, order - len(table)), (0, 0)))
+        norms = jnp.sqrt(jnp.sum(table[:, :order] ** 2, axis=0))
+        if held is not None:
+            table = _pin(table, held)
+        triangle, projected = table[:, :order], table[:, order]
+
+        tolerance = rank_tolerance(eps, count, order)
+        full_rank = jnp.all(jnp.abs(diagonal(triangle)) > tolerance * norms)
+        # A step can remove only the part q of r. Beside the rest of r, that matters less than the
+        # data's last digits do; or it is what rounding x would cause.
+        rounding = eps ** (2 / 3) * norm(linear.residuals) + 2 * eps * dot(norms, jnp.abs(x))
+        settled = full_rank & (norm(projected) <= rounding)
+        return cls(triangle, projected, norms, tolerance, full_rank, settled)
+
+    def rise(self, step: jax.Array) -> jax.Array:
+        change = matvec(self.triangle, step)
+        return dot(change, self.projected + change / 2)
+
+    def step(self, units: jax.Array, radius: Scalar) -> jax.Array:
+        """The lowest point with ‖Dp‖ ≤ `radius` for D = diag(`units`); of several, the nearest."""
+        newton = back_substitute(self.triangle, -self.projected)
+        inside = self.full_rank & (norm(units * newton) <= _SLACK * radius)
+        return when(~inside, lambda: self._damped(jnp.where(units > 0, units, 1), radius), newton)
+
+    def _damped(self, units: jax.Array, radius: Scalar) -> jax.Array:
+        """Solve (JᵀJ + λD²)p = −Jᵀr in the singular vectors of JD⁻¹, with λ from the radius."""
+        size = norm(self.projected)  # Keeps squares in range.
+        size = jnp.where(size > 0, size, 1)
+        scaled = jnp.where(self.norms > 0, self.triangle / units, 0)
+        table = jnp.concatenate([scaled, self.projected[:, None] / size], axis=1)
+        sigma, vectors, along = orthogonalise(table, len(units))
+        kept = sigma > self.tolerance * jnp.max(sigma)
+        pull, squares = jnp.where(kept, sigma * along[:, 0], 0), jnp.where(kept, sigma**2, 1)
+
+        def excess(damping: jax.Array) -> jax.Array:
+            return norm(pull / (squares + damping)) * size / radius
+
+        def raise_damping(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            # Newton's method on 1/‖p‖, which is nearly linear in λ (Moré, 1978).
+            count, damping = carry
+            weights = pull / (squares + damping)
+            shares = (weights / norm(weights)) ** 2
+            return count + 1, damping + (excess(damping) - 1) / jnp.sum(
+                shares / (squares + damping)
+            )
+
+        _, damping = lax.while_loop(
+            lambda carry: (carry[0] < _MOST_ITERATIONS) & (excess(carry[1]) > _SLACK),
+            raise_damping,
+            (jnp.int32(0), jnp.zeros_like(size)),
+        )
+        return -size * vecmat(pull / (squares + damping), vectors) / units
+
+
+def _pin(table: jax.Array, held: jax.Array) -> jax.Array:
+    """[R | q] with the equation pᵢ = 0 for each held variable, whose column is zero."""
+    order = len(held)
+    pins = jnp.eye(order, order + 1, dtype=table.dtype) * held[:, None]
+    return triangularise(jnp.concatenate([table, pins]).T, order)

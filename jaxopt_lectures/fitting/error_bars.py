@@ -1,0 +1,85 @@
+"""The covariance of fitted parameters."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lectures.core.derivatives import Surface
+from jaxopt_lectures.core.each import batch_size, one_solve
+from jaxopt_lectures.core.flat import as_start, start_shapes
+from jaxopt_lectures.core.function_problem import FunctionProblem
+from jaxopt_lectures.core.least_squares import LeastSquares
+from jaxopt_lectures.core.options import check_dense_size
+from jaxopt_lectures.core.records import PyTree, Static
+from jaxopt_lectures.drivers.schedule import map_batch
+from jaxopt_lectures.fitting.linearisation import Misfit
+from jaxopt_lectures.linalg.inverses import inverse_of_curvature, inverse_of_gram
+from jaxopt_lectures.linalg.products import diagonal, dot
+from jaxopt_lectures.linalg.symmetric import detach
+
+
+def covariance(problem: FunctionProblem, x: PyTree, absolute_sigma: bool = False) -> jax.Array:
+    """The covariance of the minimiser `x`, over its leaves flattened in order.
+
+    For least squares it is (JᵀJ)⁻¹ times RSS / (m − n), or with `absolute_sigma` (JᵀJ)⁻¹ alone;
+    otherwise the inverse Hessian. It is zero for a fixed parameter, and infinite for one that the
+    data do not determine. `problem` and `x` may hold `each`, which adds a first axis.
+    """
+    return error_bars(problem, x, absolute_sigma)[1]
+
+
+def standard_errors(problem: FunctionProblem, x: PyTree, absolute_sigma: bool = False) -> PyTree:
+    """The square roots of the diagonal of `covariance`, shaped like `x`."""
+    return error_bars(problem, x, absolute_sigma)[0]
+
+
+def error_bars(
+    problem: FunctionProblem, x: PyTree, absolute_sigma: bool
+) -> tuple[PyTree, jax.Array]:
+    """The standard errors and the covariance."""
+    if not isinstance(problem, FunctionProblem):
+        raise TypeError(f"`problem` must be an `Objective` or a `LeastSquares`, got {problem!r}.")
+    size = batch_size({"problem": problem, "x": x})
+    inputs = (problem.staged(start_shapes(one_solve(x), "x")), x, Static(bool(absolute_sigma)))
+    return _of_one(inputs) if size is None else map_batch(_of_one, inputs, size)
+
+
+@jax.jit
+def _of_one(inputs: tuple[FunctionProblem, PyTree, Static]) -> tuple[PyTree, jax.Array]:
+    problem, x, absolute_sigma = inputs
+    x = as_start(x)
+    surface = Surface(problem, x)
+    point, fixed = surface.view.ravel(x), jnp.zeros(surface.view.size, bool)
+    check_dense_size("covariance", point, name="x")
+    if surface.box is not None:
+        point, fixed = surface.box.clip(point), surface.box.fixed
+
+    if isinstance(problem, LeastSquares):
+        matrix, unknown = _from_jacobian(Misfit(surface), point, fixed, absolute_sigma.value)
+    else:
+        matrix, unknown = inverse_of_curvature(detach(surface.hessian(point), fixed))
+    failed = ~jnp.isfinite(problem.value(surface.view.unravel(point))) | jnp.isnan(matrix).any()
+    matrix = jnp.where(_either(fixed), 0, jnp.where(_either(unknown), jnp.inf, matrix))
+    matrix = jnp.where(failed, jnp.nan, matrix)
+    # The guard keeps the square root's derivative finite for a fixed parameter.
+    errors = jnp.where(
+        fixed & ~failed, 0, jnp.sqrt(jnp.where(fixed & ~failed, 1, diagonal(matrix)))
+    )
+    return surface.view.unravel(errors), matrix
+
+
+def _from_jacobian(
+    misfit: Misfit, x: jax.Array, fixed: jax.Array, absolute_sigma: bool
+) -> tuple[jax.Array, jax.Array]:
+    columns = jnp.where(fixed[:, None], 0, misfit.linearise(x)[2].columns)
+    inverse, unknown = inverse_of_gram(columns)
+    if absolute_sigma:
+        return inverse, unknown
+    # Huber's (1981) estimate of the scatter, which without a robust loss is RSS / (m − n).
+    slope, weight = misfit.influence(misfit(x))
+    freedom = slope.size - jnp.sum(~fixed)
+    variance = dot(slope, slope) / jnp.maximum(freedom, 1) / jnp.mean(weight)
+    return variance.astype(x.dtype) * inverse, unknown | (freedom <= 0)
+
+
+def _either(flags: jax.Array) -> jax.Array:
+    return flags[:, None] | flags[None, :]

@@ -1,0 +1,52 @@
+"""The Gauss–Newton method."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lectures.core.derivatives import Surface
+from jaxopt_lectures.core.records import PyTree, spec
+from jaxopt_lectures.core.trees import when
+from jaxopt_lectures.fitting.dense_model import DenseModel
+from jaxopt_lectures.fitting.linearisation import Linearisation, Misfit, check_least_squares
+from jaxopt_lectures.smooth.descent import LineSearchSolver
+from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
+from jaxopt_lectures.smooth.space import space_of
+
+
+@spec
+class GaussNewton(LineSearchSolver):
+    """d = −(JᵀJ)⁻¹Jᵀr, by QR, with a step rule. A linear problem takes one iteration.
+
+    Where J lacks full rank, d is the shortest solution once its columns have length one. From a
+    poor start `LevenbergMarquardt` is more dependable.
+    """
+
+    def _check(self, problem: Any) -> None:
+        check_least_squares(self, problem)
+
+    def _differentiate(self, surface: Surface, x: jax.Array) -> tuple[jax.Array, PyTree, PyTree]:
+        return Misfit(surface).linearise(x)
+
+    def _start(self, surface: Surface, here: Point, precision: Precision) -> Heading:
+        return _heading(surface, here, precision, here.by_product)
+
+    def _steer(
+        self, surface: Surface, here: Point, precision: Precision, memory: None, move: Move
+    ) -> Heading:
+        return when(
+            move.accepted,
+            lambda: _heading(surface, here, precision, move.tried.by_product),
+            Heading.unset(here),
+        )
+
+
+def _heading(surface: Surface, here: Point, precision: Precision, linear: Linearisation) -> Heading:
+    def solve(held: jax.Array | None) -> Heading:
+        model = DenseModel.of(linear, here.x, held, precision.eps)
+        direction = model.step(model.norms, jnp.inf)
+        return replace(Heading.unset(here), direction=direction, settled=model.settled)
+
+    return space_of(surface).reduced(here, solve, Heading.unset(here))

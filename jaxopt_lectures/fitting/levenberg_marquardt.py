@@ -1,0 +1,140 @@
+"""The Levenberg–Marquardt method."""
+
+from dataclasses import KW_ONLY, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lectures.core.derivatives import Surface
+from jaxopt_lectures.core.records import PyTree, record, spec
+from jaxopt_lectures.core.trees import when
+from jaxopt_lectures.fitting.dense_model import DenseModel
+from jaxopt_lectures.fitting.linearisation import Linearisation, Misfit, check_least_squares
+from jaxopt_lectures.fitting.matrix_free_model import MatrixFreeModel
+from jaxopt_lectures.linalg.products import norm
+from jaxopt_lectures.smooth.descent import DescentSolver
+from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
+from jaxopt_lectures.smooth.space import space_of
+from jaxopt_lectures.smooth.steps.rule import StepRule
+from jaxopt_lectures.smooth.trust_region import RETRY, next_radius
+
+# The largest problem that gets a dense Jacobian unless the user says otherwise.
+_MOST_VARIABLES = 512
+_MOST_ENTRIES = 2**26
+
+_SHORT_LEASH = 0.25
+_EXACT = 0.01  # The leash doubles after each step whose fall was predicted this well.
+
+
+@record
+class Region:
+    """The trust region ‖Dp‖ ≤ `radius`, and the rise `predicted` for the step in hand.
+
+    Attributes:
+        units: The diagonal of D.
+        sizes: The greatest size that each parameter has had; infinite if it began at zero.
+        leash: A limit on the root mean square of p / `sizes`.
+        radius: Zero until the model has given it a scale.
+    """
+
+    units: jax.Array
+    sizes: jax.Array
+    leash: jax.Array
+    radius: jax.Array
+    predicted: jax.Array
+
+
+@spec
+class LevenbergMarquardt(DescentSolver):
+    """Solve (JᵀJ + λD²)p = −Jᵀr, with the least λ that keeps ‖Dp‖ ≤ Δ (Moré, 1978).
+
+    D holds the greatest length that each column of J has had, so the parameters' units do not
+    matter, and Δ follows the ratio of actual to predicted decrease. JᵀJ is never formed.
+    Unlike Moré's, this D also keeps a step short beside each parameter's own size, for as long as
+    the problem looks nonlinear.
+
+    Attributes:
+        matrix_free: Use conjugate gradients on products with J in place of a QR factorisation.
+            None does so past 512 variables, or 2²⁶ entries in J.
+    """
+
+    _: KW_ONLY
+    matrix_free: bool | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.matrix_free, bool | None):
+            raise TypeError(f"`matrix_free` must be True, False or None, got {self.matrix_free!r}.")
+
+    @property
+    def _rule(self) -> StepRule:
+        return RETRY
+
+    def _check(self, problem: Any) -> None:
+        check_least_squares(self, problem)
+
+    def _differentiate(self, surface: Surface, x: jax.Array) -> tuple[jax.Array, PyTree, PyTree]:
+        misfit, matrix_free = Misfit(surface), self.matrix_free
+        if matrix_free is None:
+            large = x.size > _MOST_VARIABLES or x.size * misfit.count(x) > _MOST_ENTRIES
+            matrix_free = large and misfit.problem.autodiff != "forward"
+        return super()._differentiate(surface, x) if matrix_free else misfit.linearise(x)
+
+    def _start(self, surface: Surface, here: Point, precision: Precision) -> Heading:
+        zero = jnp.zeros_like(here.optimality)
+        region = Region(
+            units=jnp.zeros_like(here.x),
+            sizes=jnp.where(here.x == 0, jnp.inf, jnp.abs(here.x)),
+            leash=zero + _SHORT_LEASH,
+            radius=zero,
+            predicted=zero,
+        )
+        return _heading(surface, here, precision, here.by_product, region)
+
+    def _steer(
+        self, surface: Surface, here: Point, precision: Precision, memory: Region, move: Move
+    ) -> Heading:
+        length = norm(memory.units * move.s)
+        radius = next_radius(memory.radius, length, memory.predicted, move, jnp.zeros_like(length))
+        exact = jnp.abs(move.rise / memory.predicted - 1) < _EXACT
+        region = replace(
+            memory,
+            units=jnp.where(radius > 0, memory.units, 0),
+            sizes=jnp.maximum(memory.sizes, jnp.abs(here.x)),
+            leash=jnp.where(exact, 2 * memory.leash, _SHORT_LEASH),
+            radius=radius,
+        )
+        return when(
+            move.accepted,
+            lambda: _heading(surface, here, precision, move.tried.by_product, region),
+            replace(Heading.unset(here), memory=memory),
+        )
+
+
+def _heading(
+    surface: Surface,
+    here: Point,
+    precision: Precision,
+    linear: Linearisation | None,
+    region: Region,
+) -> Heading:
+    def solve(held: jax.Array | None) -> Heading:
+        model: DenseModel | MatrixFreeModel
+        if linear is None:
+            model = MatrixFreeModel.of(Misfit(surface), here, held)
+        else:
+            model = DenseModel.of(linear, here.x, held, precision.eps)
+        units = jnp.maximum(region.units, model.norms)
+        # A first step may change x by its own size; from near zero, by a part of the misfit.
+        misfit = jnp.sqrt(2 * here.value).astype(units.dtype)
+        first = jnp.maximum(norm(units * here.x), misfit / 10)
+        radius = jnp.where(region.radius > 0, region.radius, first)
+        # D alone would fling a parameter of little effect onto a plateau, where it has none. But
+        # for conjugate gradients D is also the preconditioner, which a leash would spoil.
+        leashed = radius / (region.leash * here.x.size**0.5 * region.sizes)
+        step = model.step(units if linear is None else jnp.maximum(units, leashed), radius)
+        memory = replace(region, units=units, radius=radius, predicted=model.rise(step))
+        return replace(Heading.unset(here), direction=step, memory=memory, settled=model.settled)
+
+    return space_of(surface).reduced(here, solve, replace(Heading.unset(here), memory=region))

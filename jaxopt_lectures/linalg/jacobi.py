@@ -1,0 +1,42 @@
+"""Jacobi rotations in round-robin order: row i of the top half meets row i of the bottom."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+T = TypeVar("T")
+
+_MAX_SWEEPS = 16  # The method converges quadratically; order 16 takes about 7.
+
+
+def rotation(entries: jax.Array, coupling: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    """The rotations that remove each pair's `coupling`, given the diagonal `entries`."""
+    half = len(coupling)
+    gap = (entries[half:] - entries[:half]) / (2 * coupling)
+    tangent = jnp.where(gap < 0, -1, 1) / (jnp.abs(gap) + jnp.sqrt(1 + gap**2))
+    tangent = jnp.where(coupling == 0, 0, tangent)[:, None]
+    cosine = 1 / jnp.sqrt(1 + tangent**2)
+
+    def rotate(rows: jax.Array) -> jax.Array:
+        top = cosine * (rows[:half] - tangent * rows[half:])
+        bottom = cosine * (tangent * rows[:half] + rows[half:])
+        if half == 1:
+            return jnp.concatenate([top, bottom])
+        # All rows but the first move round one place, and are home again after a sweep.
+        return jnp.concatenate([top[:1], bottom[:1], top[1:-1], bottom[1:], top[-1:]])
+
+    return rotate
+
+
+def sweep(one_round: Callable[[T], T], coupled: Callable[[T], jax.Array], start: T, rows: int) -> T:
+    """Let every pair of the even number of `rows` meet, again and again while any is `coupled`."""
+
+    def again(carry: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
+        return carry[0] + 1, lax.fori_loop(0, rows - 1, lambda _, at: one_round(at), carry[1])
+
+    return lax.while_loop(
+        lambda carry: (carry[0] < _MAX_SWEEPS) & coupled(carry[1]), again, (jnp.int32(0), start)
+    )[1]

@@ -1,0 +1,43 @@
+"""Orthogonal triangularisation. Unlike the normal equations, it does not square the condition."""
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+
+from jaxopt_lectures.linalg.lapack import SMALL_ORDER, library_call
+from jaxopt_lectures.linalg.products import dot
+
+
+def triangularise(columns: jax.Array, order: int) -> jax.Array:
+    """[R | QᵀB] for the matrix [A | B] with these `columns`, where A = QR has `order` of them.
+
+    The result has `order` rows, or may have fewer if A has.
+    """
+    if order > SMALL_ORDER:
+        return library_call(lambda a: jnp.linalg.qr(a, mode="r"), columns.T)[:order]
+    # Modified Gram–Schmidt, for R and QᵀB as stable as Householder's method (Björck, 1967).
+    rows = []
+    for j in range(order):
+        products = jnp.sum(columns * columns[0], axis=1)
+        inverse = jnp.where(products[0] > 0, 1 / products[0], 0)
+        inverse = jnp.where(jnp.isfinite(products[0]), inverse, jnp.nan)
+        rows.append(jnp.pad(products * jnp.sqrt(inverse), (j, 0)))
+        columns = columns[1:] - (products[1:] * inverse)[:, None] * columns[0]
+    return jnp.stack(rows)
+
+
+def back_substitute(triangle: jax.Array, rhs: jax.Array) -> jax.Array:
+    """R⁻¹b for an upper triangular R."""
+    order = len(rhs)
+    if order > SMALL_ORDER:
+        return library_call(jax.scipy.linalg.solve_triangular, triangle, rhs)
+    solution = jnp.zeros_like(rhs)
+    for j in reversed(range(order)):
+        entry = (rhs[j] - dot(triangle[j], solution)) / triangle[j, j]
+        solution = jnp.where(jnp.arange(order) == j, entry, solution)
+    return solution
+
+
+def rank_tolerance(eps: float, rows: int, columns: int) -> float:
+    """A singular value below this fraction of the largest is rounding, if the columns are alike."""
+    return 4 * eps * (columns**0.5 + rows**0.25)

@@ -1,0 +1,154 @@
+"""Where a descent may go: anywhere, or within bounds.
+
+Within bounds the search follows the projected path (Bertsekas, 1982). A variable is *held* while
+it lies on a bound that its gradient pushes against, and methods see the gradient of the others.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxopt_lectures.core.box import Box
+from jaxopt_lectures.core.derivatives import Surface
+from jaxopt_lectures.core.trees import select
+from jaxopt_lectures.linalg.products import dot, max_norm
+from jaxopt_lectures.smooth.geometry import Heading, Line, Point
+from jaxopt_lectures.smooth.steps.rule import Decision, Trial
+
+_DECREASE = 1e-4  # Armijo's constant for a trial that a bound has turned aside.
+_SHORTEST_BENT = 0.1  # Below this step, give up on the bent path and go to its first corner.
+_MOST_PASSES = 4
+
+
+class Space:
+    """No bounds."""
+
+    def enter(self, x: jax.Array) -> jax.Array:
+        """The nearest point that is allowed."""
+        return x
+
+    def unit(self, x: jax.Array) -> jax.Array:
+        """The size to assume for a variable near zero."""
+        return jnp.ones((), x.dtype)
+
+    def point(self, x: jax.Array, value: jax.Array, gradient: jax.Array) -> Point:
+        return Point(x=x, value=value, gradient=gradient, optimality=max_norm(gradient))
+
+    def along(self, origin: Point, line: Line) -> jax.Array:
+        """The next trial."""
+        return origin.x + line.step * line.direction
+
+    def as_travelled(self, origin: Point, tried: Point, line: Line) -> tuple[Point, Line]:
+        """`tried` and `line`, as if the move had been straight and no variable held."""
+        return tried, line
+
+    def edge(self, origin: Point, line: Line) -> jax.Array | None:
+        """The step that just reaches the first bound."""
+        return None
+
+    def allowed(self, here: Point, direction: jax.Array) -> jax.Array:
+        """`direction` without its entries that cannot be followed."""
+        return direction
+
+    def inward(self, here: Point, probe: jax.Array) -> jax.Array:
+        """`probe`, with its entries turned round where that gives them room."""
+        return probe
+
+    def reduced(
+        self, here: Point, solve: Callable[[jax.Array | None], Heading], blank: Heading
+    ) -> Heading:
+        """`solve(held)`, for a method that minimises a model over the variables not held."""
+        return solve(None)
+
+
+class BoundedSpace(Space):
+    def __init__(self, box: Box) -> None:
+        self.box = box
+
+    def enter(self, x: jax.Array) -> jax.Array:
+        return self.box.clip(x)
+
+    def unit(self, x: jax.Array) -> jax.Array:
+        width = self.box.upper - self.box.lower
+        return jnp.where(width > 0, jnp.minimum(width, 1), 1)
+
+    def point(self, x: jax.Array, value: jax.Array, gradient: jax.Array) -> Point:
+        held = self.box.blocks(x, -gradient) | self.box.fixed
+        free = super().point(x, value, jnp.where(held, 0, gradient))
+        return replace(free, held=held, whole_gradient=gradient)
+
+    def along(self, origin: Point, line: Line) -> jax.Array:
+        x = super().along(origin, line)
+        return self.box.clip(jnp.where(jnp.isnan(x), origin.x, x))
+
+    def as_travelled(self, origin: Point, tried: Point, line: Line) -> tuple[Point, Line]:
+        s = tried.x - origin.x
+        # A variable that stayed on its bound shows no curvature, nor does an infinite slope there.
+        stayed = (s == 0) & ((tried.x <= self.box.lower) | (tried.x >= self.box.upper))
+        silent = stayed | (tried.held & jnp.isinf(tried.whole_gradient))
+        gradient = jnp.where(
+            silent & (tried.optimality < jnp.inf), origin.gradient, tried.whole_gradient
+        )
+        chord = replace(
+            line,
+            direction=s / line.step,
+            slope=dot(origin.gradient, s) / line.step,
+            concavity=jnp.zeros_like(line.concavity),
+        )
+        bent = line.step >= self.edge(origin, line)
+        return replace(tried, gradient=gradient), select(bent, chord, line)
+
+    def edge(self, origin: Point, line: Line) -> jax.Array:
+        steps = self.box.room(origin.x, line.direction) / jnp.abs(line.direction)
+        first, formats = (
+            jnp.min(jnp.where(line.direction == 0, jnp.inf, steps)),
+            jnp.finfo(steps.dtype),
+        )
+        return jnp.maximum(first * (1 + 4 * formats.eps), formats.tiny)
+
+    def allowed(self, here: Point, direction: jax.Array) -> jax.Array:
+        return jnp.where(here.held | self.box.blocks(here.x, direction), 0, direction)
+
+    def inward(self, here: Point, probe: jax.Array) -> jax.Array:
+        ahead, behind = self.box.room(here.x, probe), self.box.room(here.x, -probe)
+        turn = (ahead < jnp.abs(probe)) & (behind > ahead)
+        return jnp.where(here.held, 0, jnp.where(turn, -probe, probe))
+
+    def reduced(
+        self, here: Point, solve: Callable[[jax.Array | None], Heading], blank: Heading
+    ) -> Heading:
+        # The model may want a variable beyond its bound although the gradient does not.
+        def again(carry: tuple[jax.Array, jax.Array, Heading]) -> tuple[Any, ...]:
+            left, held, _ = carry
+            heading = solve(held)
+            outward = self.box.blocks(here.x, heading.direction) & ~held
+            # Holding more variables than the gradient asks for proves nothing about a minimum.
+            heading = replace(heading, settled=heading.settled & (left == _MOST_PASSES))
+            return jnp.where(jnp.any(outward), left - 1, 0), held | outward, heading
+
+        start = (jnp.int32(_MOST_PASSES), here.held, blank)
+        return lax.while_loop(lambda carry: carry[0] > 0, again, start)[-1]
+
+
+def space_of(surface: Surface) -> Space:
+    return Space() if surface.box is None else BoundedSpace(surface.box)
+
+
+def without(held: jax.Array | None, vector: jax.Array) -> jax.Array:
+    return vector if held is None else jnp.where(held, 0, vector)
+
+
+def judge_bent(decision: Decision, trial: Trial, line: Line, edge: jax.Array) -> Decision:
+    """A search's `decision`, overruled if the trial lay at or past the first bound.
+
+    The path has corners there, so no step need flatten its slope: a fair decrease is enough.
+    """
+    falls = trial.falls_by(_DECREASE) & ((trial.rise < 0) | (trial.step == edge))
+    shorter = trial.step / 2
+    step = jnp.where(shorter < _SHORTEST_BENT, edge, jnp.maximum(shorter, edge))
+    own = Decision(accept=falls, step=step, memory=line.search)
+    return select((trial.step > edge) | ((trial.step == edge) & falls), own, decision)

@@ -1,0 +1,64 @@
+"""Reads one evaluation: for the step rule as a `Trial`, and for the method as a `Move`."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lectures.linalg.products import dot
+from jaxopt_lectures.smooth.geometry import Line, Move, Point, Precision
+from jaxopt_lectures.smooth.planning import Plan
+from jaxopt_lectures.smooth.steps.rule import Trial
+
+
+def measure(line: Line, origin: Point, tried: Point, precision: Precision) -> Trial:
+    """What `tried` shows about the function along `line`."""
+    slope = dot(tried.gradient, line.direction)
+    finite = jnp.isfinite(tried.value) & jnp.isfinite(slope)
+    measured = (tried.value - origin.value).astype(slope.dtype)
+
+    # Terms of size xᵀHx ≥ (xᵀy)² / sᵀy may cancel in the value and leave their rounding behind.
+    xy = jnp.sum(jnp.abs(origin.x * (tried.gradient - origin.gradient)))
+    sy = line.step * jnp.abs(slope - line.slope)
+    short = line.step * line.reach < precision.probe**0.5
+    cancelled = jnp.where(short & (sy > 0), xy / sy * xy, 0)
+    noise = precision.noise(origin) + 8 * precision.eps * cancelled
+    # The trapezoid rule on the slopes has none of that noise. Where the two agree, it is better.
+    estimated = line.step * (line.slope + slope) / 2
+    rise = jnp.where(jnp.abs(measured - estimated) <= noise, estimated, measured)
+    return Trial(
+        step=line.step,
+        rise=jnp.where(finite, rise, jnp.inf),
+        slope=jnp.where(finite, slope, jnp.nan),
+        first_slope=line.mean_slope(),
+        noise=noise,
+    )
+
+
+def describe(
+    plan: Plan,
+    origin: Point,
+    tried: Point,
+    trial: Trial,
+    accepted: jax.Array,
+    bent: jax.Array,
+    precision: Precision,
+) -> Move:
+    """What a method may learn from the trial."""
+    # Masked, so that a method can multiply them by zero even after a non-finite trial.
+    s = jnp.where(accepted, tried.x - origin.x, 0)
+    y = jnp.where(accepted, tried.gradient - origin.gradient, 0)
+    sy = dot(s, y)
+    least = jnp.maximum(-precision.eps * trial.step * plan.line.slope, jnp.finfo(sy.dtype).tiny)
+    return Move(
+        origin=origin,
+        tried=tried,
+        line=plan.line,
+        bent=bent,
+        rise=trial.rise,
+        s=s,
+        y=y,
+        sy=sy,
+        accepted=accepted,
+        usable=sy > least,
+        fresh=plan.fresh,
+        unit=1 / jnp.maximum(origin.optimality, jnp.where(accepted, tried.optimality, 0)),
+    )
