@@ -6,10 +6,10 @@ import sys
 
 NEEDS = {
     "multistart": ["optimistix"],
-    "large_problem": ["optimistix", "scipy"],
+    "large_problem": ["optimistix"],
     "batch_fit": ["optimistix"],
-    "nist": ["scipy"],
-    "cutest": ["sif2jax", "scipy"],
+    "nist": [],
+    "cutest": ["sif2jax"],
 }
 
 for name, packages in NEEDS.items():

@@ -101,7 +101,8 @@ def test_a_prefix_of_a_pytree():
 def test_float32_points_stay_within_float64_bounds():
     bounds = jl.Bounds(np.array([0.7, 0.1, -1]), np.array([1, 0.1, -0.7]))
     x = jl.minimize(distance, np.ones(3, np.float32), args=(0.0,), bounds=bounds).x.tolist()
-    assert 0.7 <= x[0] == -x[2] < 0.7000001 and x[1] == np.float32(0.1)
+    assert 0.7 <= x[0] < 0.7000001 and x[2] == -x[0]
+    assert np.float32(0.1) == x[1]
 
 
 def test_new_bounds_do_not_recompile(compilations):

@@ -36,3 +36,14 @@ def test_logistic_regression_agrees_with_scikit_learn():
 
 def test_lennard_jones_finds_the_published_minimum():
     assert example("lennard_jones")(count=128) == pytest.approx(-44.326801, abs=1e-6)
+
+
+def test_decay_maps_have_honest_error_bars(tmp_path):
+    picture = tmp_path / "maps.png"
+    assert example("decay_maps")(str(picture), side=48) == pytest.approx(0.683, abs=0.04)
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_tuned_ridge_is_the_best_on_a_grid():
+    tuned, on_grid = example("tune_ridge")()
+    assert tuned == pytest.approx(on_grid, rel=0.01)

@@ -86,7 +86,7 @@ def test_robust_error_bars_match_the_scatter_of_the_fits():
     y = rng.normal(size=(2000, 60)) * np.where(rng.random((2000, 60)) < 0.1, 30, 1)
     fits = jl.curve_fit(lambda level, t: level, None, jl.each(y), 0.0, loss=jl.losses.Huber(1.5))
     assert_status(fits, Status.CONVERGED)
-    assert np.mean(fits.standard_errors) == pytest.approx(np.std(fits.x), rel=0.06)
+    assert np.mean(fits.standard_errors) == pytest.approx(float(np.std(fits.x)), rel=0.06)
 
 
 @pytest.mark.parametrize("size", [4, 20])

@@ -25,11 +25,15 @@ def cube_root_by_closure(a):
     return jl.minimize(lambda x: quartic(x, a), 1.0).x
 
 
+def forward(function):
+    return lambda a: jax.jvp(function, (a,), (1.0,))[1]
+
+
 @pytest.mark.parametrize("root", [cube_root, cube_root_by_closure])
 def test_first_and_second_derivatives(root):
-    for first in MODES.values():
+    for first in (forward, jax.grad):
         assert_close(first(root)(8.0), 1 / 12, 1e-12)
-        for second in MODES.values():
+        for second in (forward, jax.grad):
             assert_close(second(first(root))(8.0), -1 / 144, 1e-12)
 
 
@@ -173,16 +177,19 @@ def test_a_solve_inside_an_objective():
 
 def test_a_function_with_a_custom_vjp():
     @jax.custom_vjp
-    def fourth(x):
-        return x**4
+    def square(x):
+        return x**2
 
-    fourth.defvjp(lambda x: (x**4, x), lambda x, bar: (4 * x**3 * bar,))
+    square.defvjp(lambda x: (square(x), x), lambda x, bar: (2 * x * bar,))
+    a = np.array([8.0, 1.0])
 
     def outputs(a):
-        runs = jl.solve_batch(jl.Objective(lambda x, a: fourth(x) / 4 - a * x, jl.each(a)), 1.0)
+        problem = jl.Objective(lambda x, a: square(x) ** 2 / 4 - a * x, jl.each(a))
+        runs = jl.solve_batch(problem, 1.5, jl.Newton())
         return jnp.sum(runs.x + runs.value)
 
-    assert_close(jax.grad(outputs)(np.array([8.0, 1.0])), np.array([1 / 12 - 2, 1 / 3 - 1]))
+    for mode in MODES.values():
+        assert_close(mode(outputs)(a), np.array([1 / 12 - 2, 1 / 3 - 1]))
 
 
 def test_a_function_with_a_loop_has_forward_derivatives():

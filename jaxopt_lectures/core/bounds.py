@@ -92,7 +92,7 @@ def _spread(bound: PyTree, x: PyTree, missing: float, where: str) -> list[Any]:
         if isinstance(inner, list | tuple) and type(x) in (list, tuple):
             inner = type(x)(inner)
         parts, found = jax.tree.flatten(inner, is_leaf=lambda node: node is not inner)
-        if found != structure:
+        if str(found) != str(structure):
             raise ValueError(
                 f"`{where}` must be a scalar, None, or have the structure of the start there, "
                 f"{structure}; got {found}."

@@ -61,7 +61,7 @@ def check_dense_size(who: str, x: jax.Array, name: str = "x0", instead: str = ""
     """Refuse a problem too large for something that holds an n × n matrix."""
     if x.size > MAX_DENSE_SIZE:
         raise ValueError(
-            f"`{who}` takes at most {MAX_DENSE_SIZE:,} variables, but `{name}` has {x.size:,}: each "
-            f"n × n matrix would need {x.size**2 * x.dtype.itemsize / 2**30:,.1f} GiB."
+            f"`{who}` takes at most {MAX_DENSE_SIZE:,} variables, but `{name}` has {x.size:,}: "
+            f"each n × n matrix would need {x.size**2 * x.dtype.itemsize / 2**30:,.1f} GiB."
             + (f" Use `{instead}`." if instead else "")
         )

@@ -1,1 +1,1 @@
-"""What runs a solver: the loop, the batch schedule, chains and history."""
+"""What runs a solver: the loop, the batch schedule, chains, history and implicit derivatives."""

@@ -6,7 +6,6 @@ itself for the solution that it starts from, which gives derivatives of any orde
 """
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -17,6 +16,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxopt_lectures.core.each import Each, varying
+from jaxopt_lectures.core.linear_map import linear_map
 from jaxopt_lectures.core.problem import Problem, Solution
 from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.core.result import Result
@@ -78,21 +78,19 @@ def _propagate(inputs: tuple[Problem, list[Any], Solution, jax.Array]) -> list[j
         merged = [leaf if new is None else new for leaf, new in zip(leaves, theta, strict=True)]
         return jax.tree.unflatten(structure, merged).conditions(solution)
 
-    def along_theta(function: Callable[[Any], PyTree]) -> PyTree:
-        return jax.jvp(lambda theta: function(conditions(theta)), (theta,), (dtheta,))[1]
-
     here = conditions(theta)
     z = here.unknowns
-    dz = -solve_symmetric(jax.linearize(here.residual, z)[1], along_theta(lambda c: c.residual(z)))
-    _, moved = jax.jvp(
-        lambda theta, z: replace(conditions(theta).solution(z), value=None),
-        (theta, z),
-        (dtheta, dz),
-    )
+    pushed = linear_map(lambda theta: conditions(theta).residual(z), theta)(dtheta)
+    dz = -solve_symmetric(linear_map(here.residual, z), pushed)
+
+    def all_but_value(theta: list[Any], z: jax.Array) -> Solution:
+        found = replace(conditions(theta).solution(z), value=jnp.zeros_like(solution.value))
+        return jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, found)
+
+    moved = linear_map(all_but_value, theta, z)(dtheta, dz)
     # The value is stationary in z, so it needs no linear solve (the envelope theorem).
-    moved = replace(moved, value=along_theta(lambda c: c.solution(z).value))
-    pairs = zip(jax.tree.leaves(solution), jax.tree.leaves(moved), strict=True)
-    return [jnp.where(solved, change, 0) for leaf, change in pairs if is_float(leaf)]
+    value = linear_map(lambda theta: conditions(theta).solution(z).value, theta)(dtheta)
+    return [jnp.where(solved, change, 0) for change in jax.tree.leaves(replace(moved, value=value))]
 
 
 def _constant_unless(condition: jax.Array, tree: PyTree) -> PyTree:

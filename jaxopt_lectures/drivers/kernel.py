@@ -29,9 +29,9 @@ _MOVES = """broadcast_in_dim concatenate convert_element_type bitcast_convert_ty
     stack unstack stop_gradient tile transpose"""
 _ARITHMETIC = """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex
     conj cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow
-    is_finite le lgamma log log1p logistic lt max min mul ne neg nextafter not one_minus_square or pow real
-    rem round rsqrt shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
-    sub tan tanh xor"""
+    is_finite le lgamma log log1p logistic lt max min mul ne neg nextafter not one_minus_square or
+    pow real rem round rsqrt shift_left shift_right_arithmetic shift_right_logical sign sin sinh
+    sqrt square sub tan tanh xor"""
 _REDUCTIONS = """argmax argmin cumsum cumprod cummax cummin dot_general reduce_and reduce_max
     reduce_min reduce_or reduce_prod reduce_sum"""
 _SAFE = frozenset(f"{_CONTROL} {_MOVES} {_ARITHMETIC} {_REDUCTIONS}".split())
@@ -105,6 +105,8 @@ def as_one_kernel(function: Callable[..., Any], *operands: Any) -> Any:
 
     @sequential_vmap
     def call(*parameters: jax.Array) -> Any:
+        # XLA would otherwise copy constants into a kernel with two callers; see `_reads_all`.
+        parameters = lax.optimization_barrier(parameters)
         return set_xla_metadata(kernel(*parameters), xla_cpu_small_call="true", inlineable="false")
 
     return call(*(leaf for leaf in leaves if leaf.size))

@@ -45,11 +45,9 @@ class Deviation:
     def __call__(self, x: PyTree, t: PyTree, y: PyTree, sigma: PyTree, *args: Any) -> PyTree:
         output = self.model(x, t, *args)
         curve, aux = output if self.has_aux else (output, None)
-        if jax.tree.structure(curve) != jax.tree.structure(y):
-            raise ValueError(
-                f"`model` must return the structure of `y`, {jax.tree.structure(y)}, but it "
-                f"returned {jax.tree.structure(curve)}."
-            )
+        returned, wanted = (str(jax.tree.structure(tree)) for tree in (curve, y))
+        if returned != wanted:
+            raise ValueError(f"`model` must return the structure of `y`, {wanted}, not {returned}.")
         residuals = jax.tree.map(
             lambda c, data: _fitted("`model`'s output", c, data) - data, curve, y
         )

@@ -63,8 +63,8 @@ class Misfit:
         if count * x.size > MAX_JACOBIAN_ENTRIES:
             raise ValueError(
                 f"The Jacobian of {count:,} residuals in {x.size:,} variables would need "
-                f"{count * x.size * x.dtype.itemsize / 2**30:,.1f} GiB; the limit is 2**30 entries. "
-                "`LevenbergMarquardt(matrix_free=True)` fits without it."
+                f"{count * x.size * x.dtype.itemsize / 2**30:,.1f} GiB; the limit is 2**30 "
+                "entries. `LevenbergMarquardt(matrix_free=True)` fits without it."
             )
         jacobian, (residuals, aux) = self.surface.jacobian(self._with_aux, x, x.size <= count)
         slope, weight = self.influence(residuals)

@@ -30,7 +30,7 @@ def back_substitute(triangle: jax.Array, rhs: jax.Array) -> jax.Array:
     """R⁻¹b for an upper triangular R."""
     order = len(rhs)
     if order > SMALL_ORDER:
-        return library_call(jax.scipy.linalg.solve_triangular, triangle, rhs)
+        return library_call(lambda r, b: jax.scipy.linalg.solve_triangular(r, b), triangle, rhs)
     solution = jnp.zeros_like(rhs)
     for j in reversed(range(order)):
         entry = (rhs[j] - dot(triangle[j], solution)) / triangle[j, j]

@@ -1,0 +1,25 @@
+"""The derivative of a function as a linear map, whichever mode of autodiff the function allows."""
+
+from collections.abc import Callable
+
+import jax
+from jax.extend.core import Jaxpr, jaxprs_in_params
+
+from jaxopt_lectures.core.records import PyTree
+
+
+def linear_map(function: Callable[..., PyTree], *point: PyTree) -> Callable[..., PyTree]:
+    """v ↦ Jv at `point`. Inputs and outputs must be real or complex."""
+    if not _has_custom_vjp(jax.make_jaxpr(function)(*point).jaxpr):
+        return jax.linearize(function, *point)[1]
+    # Such a function refuses forward mode, but Jᵀ can be transposed.
+    output, pull_back = jax.vjp(function, *point)
+    return lambda *changes: jax.linear_transpose(pull_back, output)(changes)[0]
+
+
+def _has_custom_vjp(jaxpr: Jaxpr) -> bool:
+    return any(
+        eqn.primitive.name.startswith("custom_vjp")
+        or any(map(_has_custom_vjp, jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
