@@ -102,7 +102,7 @@ def test_float32_points_stay_within_float64_bounds():
     bounds = jl.Bounds(np.array([0.7, 0.1, -1]), np.array([1, 0.1, -0.7]))
     x = jl.minimize(distance, np.ones(3, np.float32), args=(0.0,), bounds=bounds).x.tolist()
     assert 0.7 <= x[0] < 0.7000001 and x[2] == -x[0]
-    assert np.float32(0.1) == x[1]
+    assert x[1] == np.float32(0.1)
 
 
 def test_new_bounds_do_not_recompile(compilations):
@@ -152,7 +152,7 @@ def test_starts_drawn_within_bounds_are_well_spread():
 
     first, again, other = (draw(jax.random.key(seed)) for seed in (0, 0, 1))
     assert np.all(first == again) and np.all(first != other)
-    assert np.all(np.sort(np.floor(64 * first), axis=0).T == np.arange(64))
+    assert np.all(np.arange(64) == np.sort(np.floor(64 * first), axis=0).T)
     assert qmc.discrepancy(first) < qmc.discrepancy(np.random.default_rng(0).random((64, 3))) / 10
     assert_close(jl.solve(problem, max_steps=0).x, {"a": np.array([0.5, -1]), "b": 15})
 

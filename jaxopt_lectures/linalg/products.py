@@ -8,6 +8,7 @@ from jax import lax
 
 # Below this many entries a broadcast and sum, which fuses with its neighbours, beats a `dot`.
 _SMALL_MATRIX = 4096
+_LONG_ROW = 16  # From this length on, only a `dot` along rows is vectorised.
 _PRODUCTS_AT_ONCE = 64  # Bounds the memory of `matrix_of`.
 
 
@@ -36,7 +37,7 @@ def vecmat(vector: jax.Array, matrix: jax.Array) -> jax.Array:
 
 def matvec(matrix: jax.Array, vector: jax.Array) -> jax.Array:
     """Mv."""
-    if matrix.size < _SMALL_MATRIX:
+    if matrix.size < _SMALL_MATRIX and len(vector) < _LONG_ROW:
         return jnp.sum(matrix * vector[None, :], axis=1)
     return jnp.matmul(matrix, vector, precision=lax.Precision.HIGHEST)
 

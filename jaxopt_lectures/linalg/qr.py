@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 
 from jaxopt_lectures.linalg.lapack import SMALL_ORDER, library_call
-from jaxopt_lectures.linalg.products import dot
+from jaxopt_lectures.linalg.products import dot, matvec, outer
 
 
 def triangularise(columns: jax.Array, order: int) -> jax.Array:
@@ -18,11 +18,11 @@ def triangularise(columns: jax.Array, order: int) -> jax.Array:
     # Modified Gram–Schmidt, for R and QᵀB as stable as Householder's method (Björck, 1967).
     rows = []
     for j in range(order):
-        products = jnp.sum(columns * columns[0], axis=1)
-        inverse = jnp.where(products[0] > 0, 1 / products[0], 0)
-        inverse = jnp.where(jnp.isfinite(products[0]), inverse, jnp.nan)
-        rows.append(jnp.pad(products * jnp.sqrt(inverse), (j, 0)))
-        columns = columns[1:] - (products[1:] * inverse)[:, None] * columns[0]
+        # Finished columns ride along: slicing them off would cost more than it saves.
+        products = jnp.where(jnp.arange(len(columns)) >= j, matvec(columns, columns[j]), 0)
+        inverse = jnp.where(products[j] == 0, 0, 1 / products[j])
+        rows.append(products * jnp.sqrt(inverse))
+        columns -= outer(products * inverse, columns[j])
     return jnp.stack(rows)
 
 
