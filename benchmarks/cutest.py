@@ -33,11 +33,11 @@ class Outcome(NamedTuple):
 
 
 class Case:
-    def __init__(self, name: str, kind: str) -> None:
+    def __init__(self, name: str) -> None:
         source = cutest_problems.load(name)
         self.start = np.asarray(source.y0, float)
         self._limits, bounds = None, None
-        if kind == "bounded":
+        if getattr(source, "bounds", None):  # One "bounded" problem comes without any.
             lower, upper = (np.asarray(side, float) for side in source.bounds)
             self._limits, bounds = scipy.optimize.Bounds(lower, upper), jl.Bounds(lower, upper)
         self.problem = jl.Objective(lambda x: source.objective(x, source.args), bounds=bounds)
@@ -86,7 +86,7 @@ def report(kind: str, solvers: list[str]) -> None:
     best_values = cutest_problems.best_values(kind)
     unsolved, boasts, doubts, evaluations = ({name: [] for name in solvers} for _ in range(4))
     for name, best in best_values.items():
-        case = Case(name, kind)
+        case = Case(name)
         for solver in solvers:
             outcome = case.run(solver)
             solved = is_close_enough(outcome.value, best)

@@ -152,7 +152,7 @@ class DescentSolver(Method):
         plan = Plan(
             line=select(accepted, onward, retry),
             watch=watch.after_trial(
-                here, precision.noise(origin), accepted, trial.rise > trial.noise, blocked
+                here, precision.noise(origin), accepted, trial, blocked
             ),
             fresh=move.fresh & ~move.usable,
             survey=state.plan.survey,

@@ -5,7 +5,7 @@ or at the distance between its bounds if that is less.
 
 1. The run *halts* when its moves are lost in rounding, or iterations stop lowering both the
    value and the gradient. Near a flat minimum of exactly zero they never do, so it also halts
-   soon after the value has shrunk by a factor of ε².
+   soon after the value has shrunk by a factor of ε², and again after every further √ε.
 2. It then *probes*: one evaluation, √ε·s uphill in every coordinate. (A probe downhill would
    cross a kink and take it for a minimum.) If the value jumps, some variable lives on a scale
    far below the floor, so the floor is lowered and the probe repeated.
@@ -26,9 +26,11 @@ import jax.numpy as jnp
 from jaxopt_lectures.core.records import record
 from jaxopt_lectures.linalg.products import dot, generic_vector, max_norm
 from jaxopt_lectures.smooth.geometry import Point, Precision
+from jaxopt_lectures.smooth.steps.rule import Trial
 
 _PATIENCE = 10  # Iterations with no lower value or gradient before a halt.
 _LEVEL = 1e-8  # Iterations that leave this many digits of the value alone count as idle.
+_CREEP = 10  # But if they lower it at all, it takes this many to count as one.
 _MARGIN = 10  # By how much the probe's change of gradient must exceed the gradient.
 _FLOOR_RATIO = 256  # By how much the floor drops after a probe that was too coarse.
 
@@ -48,7 +50,7 @@ class Watch:
         floor: The size that an entry of x counts as having when it is near zero.
         horizon: An x beyond this has run off to infinity.
         vanishing: A value smaller than this is zero, beside those that the run has seen.
-        idle: Iterations since the value or the gradient was last at its lowest.
+        idle: Iterations since the value or the gradient was last at its lowest, times `_CREEP`.
         probing: Whether the next trial is a probe.
         probe_rise: How far the last probe of this halt raised the value.
         blocked: Whether a trial since the last real move was not finite.
@@ -114,24 +116,28 @@ class Watch:
 
     @property
     def out_of_patience(self) -> jax.Array:
-        return self.idle >= _PATIENCE
+        return self.idle >= _PATIENCE * _CREEP
 
     def after_trial(
         self,
         here: Point,
         noise: jax.Array,
         accepted: jax.Array,
-        climbed: jax.Array,
+        trial: Trial,
         blocked: jax.Array,
     ) -> "Watch":
         """Take note of a trial that left the solver at `here`."""
         fell = here.value < self.lowest_value - noise - self._negligible(here)
         lowest = (fell | (here.optimality < self.lowest_optimality)) & ~self._has_vanished(here)
+        climbed = accepted & (trial.rise > trial.noise)
+        # A method may creep along a narrow valley for long before it picks up speed.
+        crept = (trial.rise < -noise) & ~self._has_vanished(here)
+        idle = self.idle + accepted * jnp.where(crept, jnp.int32(1), _CREEP)
         return replace(
             self,
             lowest_value=jnp.where(fell, here.value, self.lowest_value),
             lowest_optimality=jnp.minimum(self.lowest_optimality, here.optimality),
-            idle=jnp.where(lowest | (accepted & climbed), 0, self.idle + accepted),
+            idle=jnp.where(lowest | climbed, 0, idle),
             blocked=blocked,
         )
 
@@ -152,7 +158,7 @@ class Watch:
         return replace(self, floor=floor, probe_rise=rise)
 
     def restarted(self, here: Point, precision: Precision) -> "Watch":
-        anew = precision.eps**2 * jnp.abs(here.value)
+        anew = precision.probe * jnp.abs(here.value)
         return replace(
             self,
             vanishing=jnp.where(self._has_vanished(here), anew, self.vanishing),
