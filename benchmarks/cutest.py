@@ -93,7 +93,8 @@ def report(kind: str, solvers: list[str]) -> None:
             evaluations[solver].append(outcome.evaluations)
             if not solved:
                 unsolved[solver].append(name)
-            if outcome.success != (solved or case.is_local_minimum(outcome)):
+            at_best = solved and is_close_enough(best, outcome.value)  # EG1 falls without end.
+            if outcome.success != (at_best or case.is_local_minimum(outcome)):
                 (boasts if outcome.success else doubts)[solver].append(name)
         jax.clear_caches()
     harness.print_table(

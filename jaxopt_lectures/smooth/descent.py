@@ -151,9 +151,7 @@ class DescentSolver(Method):
         blocked = ~finite | (watch.blocked & ~(accepted & (distance > precision.probe)))
         plan = Plan(
             line=select(accepted, onward, retry),
-            watch=watch.after_trial(
-                here, precision.noise(origin), accepted, trial, blocked
-            ),
+            watch=watch.after_trial(here, precision.noise(origin), accepted, trial, blocked),
             fresh=move.fresh & ~move.usable,
             survey=state.plan.survey,
         )
