@@ -169,6 +169,15 @@ def test_a_large_problem_needs_no_hessian(mode):
     assert_close(mode(mean_root)(1.0), np.cbrt(weights).mean() / 3)
 
 
+def test_a_large_problem_with_badly_scaled_variables():
+    weights = np.logspace(-3, 3, 600)
+
+    def total(a):
+        return jl.least_squares(lambda x: weights * x - a, np.zeros(600)).x.sum()
+
+    np.testing.assert_allclose(jax.grad(total)(np.ones(600)), 1 / weights, 1e-7)
+
+
 def test_a_solve_inside_an_objective():
     result = jl.minimize(lambda a: (cube_root(a) - 1.5) ** 2, 1.0)
     assert result.success
@@ -213,3 +222,28 @@ def test_linear_regression():
 
     ours, expected = (jax.jit(jax.jacrev(f, (0, 1, 2))) for f in (jl.linear_regression, exact))
     assert_close(ours(*inputs), expected(*inputs))
+
+
+def test_linear_regression_follows_the_shortest_weights():
+    def ours(left, right, y):
+        return jl.linear_regression(left @ right, y)
+
+    def exact(left, right, y):
+        return jnp.linalg.pinv(left @ right, 1e-10) @ y
+
+    rng = np.random.default_rng(0)
+    for rows in (2, 5):
+        inputs = (rng.normal(size=(rows, 2)), rng.normal(size=(2, 3)), rng.normal(size=rows))
+        assert_close(*(jax.jit(jax.jacrev(f, (0, 1, 2)))(*inputs) for f in (ours, exact)))
+
+
+def test_a_fit_whose_hessian_is_singular_to_rounding():
+    s = np.arange(21.0)
+    t = 1.7e9 + 3 * s
+
+    def slopes(y):
+        fit = jl.curve_fit(lambda p, t: p[0] * t + p[1], t, y, np.zeros(2))
+        return fit.x[0], jl.linear_regression(np.vander(t, 2), y)[0]
+
+    exact = (s - 10) / np.sum((s - 10) ** 2) / 3
+    assert_close(jax.jit(jax.jacrev(slopes))(s), (exact, exact))

@@ -12,7 +12,9 @@ from jaxopt_lectures.core.flat import FlatView
 from jaxopt_lectures.core.function_problem import FunctionProblem
 from jaxopt_lectures.core.losses import Loss
 from jaxopt_lectures.core.options import check_scalars
+from jaxopt_lectures.core.problem import Conditions, Solution
 from jaxopt_lectures.core.records import PyTree, spec
+from jaxopt_lectures.core.stationarity import FitStationarity
 
 
 @spec
@@ -44,6 +46,9 @@ class LeastSquares(FunctionProblem):
 
     def _function_and_args(self) -> tuple[Any, Any]:
         return self.residuals, self.args
+
+    def conditions(self, near: Solution) -> Conditions:
+        return FitStationarity(self, near)
 
     def flat_residuals(self, x: PyTree) -> tuple[jax.Array, PyTree]:
         """The residuals at `x` as one real vector, and the aux."""

@@ -43,7 +43,7 @@ class SoftL1(Loss):
     """ρ(u) = √(1 + u²) − 1."""
 
     def _rho(self, u: jax.Array) -> jax.Array:
-        return jnp.expm1(jnp.log1p(u**2) / 2)  # Does not cancel for small u.
+        return _soft_abs(u)
 
 
 @spec
@@ -51,4 +51,11 @@ class Cauchy(Loss):
     """ρ(u) = ½ ln(1 + u²). It all but ignores far outliers, and is not convex."""
 
     def _rho(self, u: jax.Array) -> jax.Array:
-        return jnp.log1p(u**2) / 2
+        return jnp.log1p(_soft_abs(u))
+
+
+def _soft_abs(u: jax.Array) -> jax.Array:
+    """√(1 + u²) − 1, in a form that neither cancels for small u nor overflows for large."""
+    size = jax.lax.stop_gradient(jnp.maximum(jnp.abs(u), 1))
+    v, one = u / size, 1 / size
+    return size * (v**2 / (jnp.sqrt(one**2 + v**2) + one))

@@ -51,6 +51,10 @@ class Conditions(abc.ABC):
     def solution(self, z: jax.Array) -> Solution:
         """The solution that `z` stands for."""
 
+    def basis(self) -> jax.Array | None:
+        """A constant matrix W for which Wᵀ(∂F/∂z)W is well conditioned, if one is known."""
+        return None
+
 
 class Problem(abc.ABC):
     """Says what to minimise. Every problem is a frozen dataclass and a pytree."""

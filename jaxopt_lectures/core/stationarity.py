@@ -1,15 +1,20 @@
 """The optimality conditions of a smooth function within bounds."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.problem import Conditions, Multipliers, Solution
+from jaxopt_lectures.core.trees import constant
+from jaxopt_lectures.linalg.operators import LARGEST_DENSE
+from jaxopt_lectures.linalg.qr import whitening
 
 if TYPE_CHECKING:
     from jaxopt_lectures.core.function_problem import FunctionProblem
+
+_MOST_ENTRIES = 2**26  # In a Jacobian that is formed only for the sake of accuracy.
 
 
 class Stationarity(Conditions):
@@ -48,3 +53,22 @@ class Stationarity(Conditions):
                 upper=view.unravel(jnp.where(self._above, -gradient, 0)),
             )
         return Solution(x=view.unravel(x), value=value, aux=aux, multipliers=multipliers)
+
+
+class FitStationarity(Stationarity):
+    """The Hessian of a fit squares the Jacobian's condition number, and J = QR undoes that."""
+
+    def basis(self) -> jax.Array | None:
+        surface, x = self._surface, constant(self._x)
+        problem: Any = surface.problem
+
+        def residuals(x: jax.Array) -> tuple[jax.Array, None]:
+            return problem.flat_residuals(surface.view.unravel(x))[0], None
+
+        count = jax.eval_shape(residuals, x)[0].size
+        if x.size > min(count, LARGEST_DENSE) or count * x.size > _MOST_ENTRIES:
+            return None
+        columns = constant(surface.jacobian(residuals, x, forward_first=True)[0]).T.astype(x.dtype)
+        return whitening(
+            columns if self._box is None else jnp.where(self._held[:, None], 0, columns)
+        )

@@ -30,9 +30,14 @@ def curve_problem(
 
 def _as_data(data: PyTree) -> PyTree:
     """Lists of numbers and pandas objects count as arrays."""
-    return jax.tree.map(
-        lambda leaf: leaf.to_numpy() if hasattr(leaf, "to_numpy") else leaf, tables_as_arrays(data)
-    )
+
+    def convert(leaf: Any) -> Any:
+        leaf = leaf.to_numpy() if hasattr(leaf, "to_numpy") else leaf
+        integers = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu"
+        # Without float64, JAX would silently wrap timestamps and the like round to 32 bits.
+        return leaf.astype(float) if integers and np.any(np.abs(leaf) >= 2**31) else leaf
+
+    return jax.tree.map(convert, tables_as_arrays(data))
 
 
 @spec

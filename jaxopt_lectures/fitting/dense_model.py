@@ -23,6 +23,7 @@ class DenseModel:
 
     Attributes:
         norms: The length of each column of J; zero for a variable that is held.
+        newton: The model's minimum, if it has full rank.
         full_rank: Whether no column is, to rounding, a combination of those before it.
         settled: Whether the model's minimum is within rounding of x.
     """
@@ -30,6 +31,7 @@ class DenseModel:
     triangle: jax.Array
     projected: jax.Array
     norms: jax.Array
+    newton: jax.Array
     tolerance: float
     full_rank: jax.Array
     settled: jax.Array
@@ -42,18 +44,25 @@ class DenseModel:
         columns = linear.columns if held is None else jnp.where(held[:, None], 0, linear.columns)
         table = triangularise(jnp.concatenate([columns, linear.residuals[None]]), order)
         table = jnp.pad(table, ((0, order - len(table)), (0, 0)))
-        norms = jnp.sqrt(jnp.sum(table[:, :order] ** 2, axis=0))
+        norms = norm(table[:, :order], axis=0)
         if held is not None:
             table = _pin(table, held)
         triangle, projected = table[:, :order], table[:, order]
 
         tolerance = rank_tolerance(eps, count, order)
         full_rank = jnp.all(jnp.abs(diagonal(triangle)) > tolerance * norms)
-        # A step can remove only the part q of r. Beside the rest of r, that matters less than the
-        # data's last digits do; or it is what rounding x would cause.
-        rounding = eps ** (2 / 3) * norm(linear.residuals) + 2 * eps * dot(norms, jnp.abs(x))
-        settled = full_rank & (norm(projected) <= rounding)
-        return cls(triangle, projected, norms, tolerance, full_rank, settled)
+        newton = back_substitute(triangle, -projected)
+        # A step can remove only the part q of r. That may be nothing beside the scatter;
+        small, effects = eps ** (2 / 3), norms * jnp.abs(x)
+        excess = norm(projected) - small * linear.scatter
+        # or what rounding x would cause, if no parameter hides behind another's rounding.
+        all_still = jnp.all(norms * jnp.abs(newton) <= small * (effects + linear.scatter))
+        settled = full_rank & (excess <= jnp.where(all_still, 2 * eps * jnp.sum(effects), 0))
+        return cls(triangle, projected, norms, newton, tolerance, full_rank, settled)
+
+    @property
+    def greatest_fall(self) -> jax.Array:
+        return dot(self.projected, self.projected) / 2
 
     def rise(self, step: jax.Array) -> jax.Array:
         change = matvec(self.triangle, step)
@@ -61,9 +70,9 @@ class DenseModel:
 
     def step(self, units: jax.Array, radius: Scalar) -> jax.Array:
         """The lowest point with ‖Dp‖ ≤ `radius` for D = diag(`units`); of several, the nearest."""
-        newton = back_substitute(self.triangle, -self.projected)
-        inside = self.full_rank & (norm(units * newton) <= _SLACK * radius)
-        return when(~inside, lambda: self._damped(jnp.where(units > 0, units, 1), radius), newton)
+        inside = self.full_rank & (norm(units * self.newton) <= _SLACK * radius)
+        units = jnp.where(units > 0, units, 1)
+        return when(~inside, lambda: self._damped(units, radius), self.newton)
 
     def _damped(self, units: jax.Array, radius: Scalar) -> jax.Array:
         """Solve (JᵀJ + λD²)p = −Jᵀr in the singular vectors of JD⁻¹, with λ from the radius."""
@@ -72,7 +81,8 @@ class DenseModel:
         scaled = jnp.where(self.norms > 0, self.triangle / units, 0)
         table = jnp.concatenate([scaled, self.projected[:, None] / size], axis=1)
         sigma, vectors, along = orthogonalise(table, len(units))
-        kept = sigma > self.tolerance * jnp.max(sigma)
+        # With full rank, a tiny σ comes from D, and is no rounding of J.
+        kept = sigma > jnp.where(self.full_rank, self.tolerance**2, self.tolerance) * jnp.max(sigma)
         pull, squares = jnp.where(kept, sigma * along[:, 0], 0), jnp.where(kept, sigma**2, 1)
 
         def excess(damping: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ from jaxopt_lectures.core.records import PyTree, Static
 from jaxopt_lectures.drivers.schedule import map_batch
 from jaxopt_lectures.fitting.linearisation import Misfit
 from jaxopt_lectures.linalg.inverses import inverse_of_curvature, inverse_of_gram
-from jaxopt_lectures.linalg.products import diagonal, dot
+from jaxopt_lectures.linalg.products import diagonal, norm
 from jaxopt_lectures.linalg.symmetric import detach
 
 
@@ -71,14 +71,14 @@ def _from_jacobian(
     misfit: Misfit, x: jax.Array, fixed: jax.Array, absolute_sigma: bool
 ) -> tuple[jax.Array, jax.Array]:
     columns = jnp.where(fixed[:, None], 0, misfit.linearise(x)[2].columns)
-    inverse, unknown = inverse_of_gram(columns)
     if absolute_sigma:
-        return inverse, unknown
-    # Huber's (1981) estimate of the scatter, which without a robust loss is RSS / (m − n).
+        return inverse_of_gram(columns)
+    # Huber's (1981) estimate of the noise, which without a robust loss is √(RSS / (m − n)).
     slope, weight = misfit.influence(misfit(x))
-    freedom = slope.size - jnp.sum(~fixed)
-    variance = dot(slope, slope) / jnp.maximum(freedom, 1) / jnp.mean(weight)
-    return variance.astype(x.dtype) * inverse, unknown | (freedom <= 0)
+    freedom, exact = slope.size - jnp.sum(~fixed), jnp.all(slope == 0)
+    noise = norm(jnp.where(exact, 1, slope)) / jnp.sqrt(jnp.maximum(freedom, 1) * jnp.mean(weight))
+    inverse, unknown = inverse_of_gram(columns / noise.astype(x.dtype))
+    return jnp.where(exact, 0, inverse), unknown | (freedom <= 0)
 
 
 def _either(flags: jax.Array) -> jax.Array:

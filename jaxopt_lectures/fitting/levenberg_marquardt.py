@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.records import PyTree, record, spec
@@ -25,6 +26,8 @@ _MOST_ENTRIES = 2**26
 
 _SHORT_LEASH = 0.25
 _EXACT = 0.01  # The leash doubles after each step whose fall was predicted this well.
+_LOOSEN = 16
+_MOST_ATTEMPTS = 32
 
 
 @record
@@ -129,12 +132,46 @@ def _heading(
         # A first step may change x by its own size; from near zero, by a part of the misfit.
         misfit = jnp.sqrt(2 * here.value).astype(units.dtype)
         first = jnp.maximum(norm(units * here.x), misfit / 10)
-        radius = jnp.where(region.radius > 0, region.radius, first)
-        # D alone would fling a parameter of little effect onto a plateau, where it has none. But
-        # for conjugate gradients D is also the preconditioner, which a leash would spoil.
-        leashed = radius / (region.leash * here.x.size**0.5 * region.sizes)
-        step = model.step(units if linear is None else jnp.maximum(units, leashed), radius)
-        memory = replace(region, units=units, radius=radius, predicted=model.rise(step))
+        memory = replace(
+            region, units=units, radius=jnp.where(region.radius > 0, region.radius, first)
+        )
+        if isinstance(model, DenseModel):
+            step, memory = _leashed_step(model, memory, region.radius == 0, precision)
+        else:  # Here D is also the preconditioner, which a leash would spoil.
+            step = model.step(units, memory.radius)
+            memory = replace(memory, predicted=model.rise(step))
         return replace(Heading.unset(here), direction=step, memory=memory, settled=model.settled)
 
     return space_of(surface).reduced(here, solve, replace(Heading.unset(here), memory=region))
+
+
+def _leashed_step(
+    model: DenseModel, region: Region, first: jax.Array, precision: Precision
+) -> tuple[jax.Array, Region]:
+    """D alone would fling a parameter of little effect onto a plateau, where it has none.
+
+    But a step that gains next to nothing would drown in rounding and pass for convergence, so
+    the leash is loosened until it gains more, and so is a `first` radius, which is only a guess.
+    """
+
+    def attempt(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        left, _, region = carry
+        leashed = region.radius / (region.leash * region.sizes.size**0.5 * region.sizes)
+        step = model.step(jnp.maximum(region.units, leashed), region.radius)
+        predicted = model.rise(step)
+        futile = -predicted < precision.eps ** (1 / 3) * model.greatest_fall
+        taut = jnp.any((leashed > region.units) & (model.norms > 0))
+        again = futile & (taut | (first & model.full_rank)) & (left > 1)
+        return (
+            jnp.where(again, left - 1, 0),
+            step,
+            replace(
+                region,
+                leash=jnp.where(again, _LOOSEN * region.leash, region.leash),
+                radius=jnp.where(again & ~taut, _LOOSEN * region.radius, region.radius),
+                predicted=predicted,
+            ),
+        )
+
+    start = (jnp.int32(_MOST_ATTEMPTS), model.newton, region)
+    return lax.while_loop(lambda carry: carry[0] > 0, attempt, start)[1:]

@@ -1,5 +1,6 @@
 """Linear least squares in closed form."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,10 +10,10 @@ from jax import lax
 from jaxopt_lectures.core.objective import Objective
 from jaxopt_lectures.core.options import check_number, check_scalars
 from jaxopt_lectures.core.problem import Multipliers, Solution
-from jaxopt_lectures.core.records import Scalar
+from jaxopt_lectures.core.records import Scalar, record
 from jaxopt_lectures.core.trees import when
 from jaxopt_lectures.drivers.implicit import implied
-from jaxopt_lectures.linalg.products import matmul
+from jaxopt_lectures.linalg.products import matmul, norm
 from jaxopt_lectures.linalg.qr import rank_tolerance, triangularise
 from jaxopt_lectures.linalg.svd import orthogonalise
 
@@ -42,34 +43,61 @@ def linear_regression(X: Any, y: Any, ridge: Scalar = 0.0) -> jax.Array:
     return _regress(X, targets, jnp.asarray(ridge, dtype)).reshape(X.shape[1], *y.shape[1:])
 
 
-def _cost(weights: jax.Array, X: jax.Array, targets: jax.Array, ridge: jax.Array) -> jax.Array:
-    return jnp.sum((matmul(X, weights) - targets) ** 2) + ridge * jnp.sum(weights**2)
+@record
+class Frame:
+    """Writes the weights as w = `basis`·z, in coordinates z where the cost is a round bowl.
+
+    Attributes:
+        coordinates: The best z.
+        drift: Zero with full rank. Otherwise 1/σ², which lets the basis follow the rows of X.
+    """
+
+    basis: jax.Array
+    coordinates: jax.Array
+    drift: jax.Array
+
+
+def _cost(
+    z: jax.Array, X: jax.Array, targets: jax.Array, ridge: jax.Array, X0: jax.Array, frame: Frame
+) -> tuple[jax.Array, jax.Array]:
+    """The cost and the weights for an X near `X0`. The shortest weights lie among X's rows."""
+    left = matmul(X0, matmul(frame.basis, frame.drift[:, None] * z))
+    weights = matmul(frame.basis, z) + matmul((X - X0).T, left)
+    return jnp.sum((matmul(X, weights) - targets) ** 2) + ridge * jnp.sum(weights**2), weights
 
 
 @jax.jit
 def _regress(*data: jax.Array) -> jax.Array:
-    weights = _closed_form(*lax.stop_gradient(data))
-    value = _cost(weights, *lax.stop_gradient(data))
-    found = Solution(x=weights, value=value, aux=None, multipliers=Multipliers())
-    return implied(Objective(_cost, data), found, jnp.isfinite(value)).x
+    X0, *rest = lax.stop_gradient(data)
+    frame = _closed_form(X0, *rest)
+    weights, unused = matmul(frame.basis, frame.coordinates), jnp.zeros((), X0.dtype)
+    found = Solution(x=frame.coordinates, value=unused, aux=weights, multipliers=Multipliers())
+    problem = Objective(_cost, (*data, X0, frame), has_aux=True)
+    return implied(problem, found, jnp.all(jnp.isfinite(weights))).aux
 
 
-def _closed_form(X: jax.Array, targets: jax.Array, ridge: jax.Array) -> jax.Array:
+def _closed_form(X: jax.Array, targets: jax.Array, ridge: jax.Array) -> Frame:
     count, order = X.shape
     table = triangularise(jnp.concatenate([X, targets], axis=1).T, order)
     tolerance = rank_tolerance(float(jnp.finfo(X.dtype).eps), count, order)
 
-    def solve(table: jax.Array, units: jax.Array, ridge: Scalar) -> tuple[jax.Array, jax.Array]:
+    def solve(table: jax.Array, units: jax.Array, ridge: Scalar) -> tuple[Frame, jax.Array]:
         scaled = jnp.concatenate([table[:, :order] / units, table[:, order:]], axis=1)
         sigma, vectors, along = orthogonalise(scaled, order)
         rounding = sigma <= tolerance * jnp.max(sigma)
-        gain = jnp.where(rounding, 0, 1 / (sigma + ridge / sigma))
-        return matmul(vectors.T, gain[:, None] * along) / units[:, None], ~jnp.any(rounding)
+        reach = jnp.where(rounding, 0, 1 / jnp.sqrt(sigma**2 + ridge))
+        frame = Frame(
+            basis=vectors.T * reach / units[:, None],
+            coordinates=(reach * sigma)[:, None] * along,
+            drift=jnp.where(rounding, 0, 1 / sigma**2),
+        )
+        return frame, ~jnp.any(rounding)
 
-    def in_own_units() -> jax.Array:
+    def in_own_units() -> Frame:
         size = jnp.max(jnp.abs(table[:, :order]))
         size = jnp.where(size == 0, 1, size)
-        return solve(table, jnp.full(order, size), ridge / size / size)[0]
+        frame, _ = solve(table, jnp.full(order, size), ridge / size / size)
+        return replace(frame, drift=frame.drift / size / size)
 
     if count < order:
         return in_own_units()
@@ -77,6 +105,6 @@ def _closed_form(X: jax.Array, targets: jax.Array, ridge: jax.Array) -> jax.Arra
     # "shortest" is meant in the user's units, so a rank-deficient problem is solved in those.
     penalty = jnp.sqrt(ridge) * jnp.eye(order, table.shape[1], dtype=X.dtype)
     penalised = triangularise(jnp.concatenate([table, penalty]).T, order)
-    norms = jnp.sqrt(jnp.sum(penalised[:, :order] ** 2, axis=0))
-    weights, full_rank = solve(penalised, jnp.where(norms == 0, 1, norms), 0.0)
-    return when(~full_rank, in_own_units, weights)
+    norms = norm(penalised[:, :order], axis=0)
+    frame, full_rank = solve(penalised, jnp.where(norms == 0, 1, norms), 0.0)
+    return when(~full_rank, in_own_units, replace(frame, drift=jnp.zeros_like(frame.drift)))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.least_squares import LeastSquares
 from jaxopt_lectures.core.records import PyTree, record
-from jaxopt_lectures.linalg.products import matvec
+from jaxopt_lectures.linalg.products import matvec, norm
 
 MAX_JACOBIAN_ENTRIES = 2**30
 
@@ -24,10 +24,12 @@ class Linearisation:
     Attributes:
         columns: Jᵀ.
         residuals: r.
+        scatter: ‖r‖; with a robust loss, the length of its slopes, which outliers do not inflate.
     """
 
     columns: jax.Array
     residuals: jax.Array
+    scatter: jax.Array
 
 
 class Misfit:
@@ -70,7 +72,9 @@ class Misfit:
         slope, weight = self.influence(residuals)
         root = jnp.sqrt(weight)
         model = Linearisation(
-            columns=(jacobian.T * root).astype(x.dtype), residuals=(slope / root).astype(x.dtype)
+            columns=(jacobian.T * root).astype(x.dtype),
+            residuals=(slope / root).astype(x.dtype),
+            scatter=norm(slope).astype(x.dtype),
         )
         return (
             matvec(jacobian.T, slope).astype(x.dtype),

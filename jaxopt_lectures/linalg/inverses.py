@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_lectures.linalg.products import matmul
+from jaxopt_lectures.linalg.products import matmul, norm
 from jaxopt_lectures.linalg.qr import rank_tolerance, triangularise
 from jaxopt_lectures.linalg.svd import orthogonalise
 from jaxopt_lectures.linalg.symmetric import from_spectrum, pseudo_inverse
@@ -18,7 +18,7 @@ def inverse_of_gram(columns: jax.Array) -> tuple[jax.Array, jax.Array]:
     """(JᵀJ)⁻¹ for the matrix J with these `columns`, without forming JᵀJ."""
     order, count = columns.shape
     triangle = triangularise(columns, order)
-    norms = jnp.sqrt(jnp.sum(triangle**2, axis=0))
+    norms = norm(triangle, axis=0)
     units = 1 / jnp.where(norms == 0, 1, norms)
     sigma, vectors, _ = orthogonalise(triangle * units, order)
     tolerance = rank_tolerance(float(jnp.finfo(columns.dtype).eps), count, order)

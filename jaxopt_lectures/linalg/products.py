@@ -20,8 +20,17 @@ def max_norm(vector: jax.Array) -> jax.Array:
     return jnp.max(jnp.abs(vector))
 
 
-def norm(vector: jax.Array) -> jax.Array:
-    return jnp.sqrt(dot(vector, vector))
+def magnitude(array: jax.Array, axis: int = -1) -> jax.Array:
+    """A divisor that keeps the squares along `axis` in range. Float64 has range to spare."""
+    if array.dtype == jnp.float64:
+        return jnp.ones_like(jnp.sum(array, axis, keepdims=True))
+    largest = jnp.max(jnp.abs(lax.stop_gradient(array)), axis, keepdims=True)
+    return jnp.where((largest > 0) & (largest < jnp.inf), largest, 1)
+
+
+def norm(array: jax.Array, axis: int = -1) -> jax.Array:
+    size = magnitude(array, axis)
+    return size.squeeze(axis) * jnp.sqrt(jnp.sum((array / size) ** 2, axis))
 
 
 def outer(a: jax.Array, b: jax.Array) -> jax.Array:

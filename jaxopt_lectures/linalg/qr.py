@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 
 from jaxopt_lectures.linalg.lapack import SMALL_ORDER, library_call
-from jaxopt_lectures.linalg.products import dot, matvec, outer
+from jaxopt_lectures.linalg.products import diagonal, dot, magnitude, matvec, norm, outer
 
 
 def triangularise(columns: jax.Array, order: int) -> jax.Array:
@@ -16,14 +16,15 @@ def triangularise(columns: jax.Array, order: int) -> jax.Array:
     if order > SMALL_ORDER:
         return library_call(lambda a: jnp.linalg.qr(a, mode="r"), columns.T)[:order]
     # Modified Gram–Schmidt, for R and QᵀB as stable as Householder's method (Björck, 1967).
-    rows = []
+    rows, sizes = [], magnitude(columns)
+    columns /= sizes
     for j in range(order):
         # Finished columns ride along: slicing them off would cost more than it saves.
         products = jnp.where(jnp.arange(len(columns)) >= j, matvec(columns, columns[j]), 0)
         inverse = jnp.where(products[j] == 0, 0, 1 / products[j])
         rows.append(products * jnp.sqrt(inverse))
         columns -= outer(products * inverse, columns[j])
-    return jnp.stack(rows)
+    return jnp.stack(rows) * sizes.T
 
 
 def back_substitute(triangle: jax.Array, rhs: jax.Array) -> jax.Array:
@@ -36,6 +37,21 @@ def back_substitute(triangle: jax.Array, rhs: jax.Array) -> jax.Array:
         entry = (rhs[j] - dot(triangle[j], solution)) / triangle[j, j]
         solution = jnp.where(jnp.arange(order) == j, entry, solution)
     return solution
+
+
+def whitening(columns: jax.Array) -> jax.Array:
+    """R⁻¹, which makes these columns orthonormal, or the identity if they are dependent.
+
+    A column of zeros is left as it is.
+    """
+    order, count = columns.shape
+    identity = jnp.eye(order, dtype=columns.dtype)
+    spare = identity * jnp.all(columns == 0, axis=1)
+    triangle = triangularise(jnp.concatenate([columns, spare], axis=1), order)
+    tolerance = rank_tolerance(float(jnp.finfo(columns.dtype).eps), count, order)
+    independent = jnp.all(jnp.abs(diagonal(triangle)) > tolerance * norm(triangle, axis=0))
+    inverse = jax.vmap(back_substitute, (None, 0), 1)(triangle, identity)
+    return jnp.where(independent, inverse, identity)
 
 
 def rank_tolerance(eps: float, rows: int, columns: int) -> float:

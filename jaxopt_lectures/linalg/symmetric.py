@@ -1,45 +1,10 @@
 """Symmetric matrices that may be singular or badly scaled."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
-import jax.scipy.sparse.linalg
-from jax import lax
 
-from jaxopt_lectures.core.trees import when
-from jaxopt_lectures.linalg.cholesky import solve_positive_definite
 from jaxopt_lectures.linalg.eigen import eigh
-from jaxopt_lectures.linalg.products import matmul, matrix_of, matvec, max_norm, outer
-
-Operator = Callable[[jax.Array], jax.Array]
-
-_LARGEST_DENSE = 512
-
-
-def solve_symmetric(operator: Operator, rhs: jax.Array) -> jax.Array:
-    """A solution of Av = b for a positive semi-definite A, with derivatives of any order.
-
-    Past 512 unknowns, A is never formed.
-    """
-
-    def solve(operator: Operator, rhs: jax.Array) -> jax.Array:
-        method = _by_factorisation if rhs.size <= _LARGEST_DENSE else _by_iteration
-        size = max_norm(rhs)  # Keeps squares in range.
-        return jnp.where(size == 0, 0, size * method(operator, rhs / size))
-
-    return lax.custom_linear_solve(operator, rhs, solve, symmetric=True)
-
-
-def _by_factorisation(operator: Operator, rhs: jax.Array) -> jax.Array:
-    matrix = matrix_of(operator, rhs)
-    solution, definite = solve_positive_definite(matrix, rhs)
-    return when(~definite, lambda: matvec(pseudo_inverse(matrix)[0], rhs), solution)
-
-
-def _by_iteration(operator: Operator, rhs: jax.Array) -> jax.Array:
-    size, tol = max_norm(operator(rhs)), float(jnp.finfo(rhs.dtype).eps) ** 0.75
-    return jax.scipy.sparse.linalg.cg(lambda v: operator(v) / size, rhs, tol=tol)[0] / size
+from jaxopt_lectures.linalg.products import matmul, max_norm, outer
 
 
 def detach(matrix: jax.Array, held: jax.Array) -> jax.Array:

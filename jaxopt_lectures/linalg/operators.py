@@ -1,0 +1,73 @@
+"""Linear systems whose symmetric matrix is known only by its products."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.sparse.linalg
+from jax import lax
+
+from jaxopt_lectures.core.trees import when
+from jaxopt_lectures.linalg.cholesky import solve_positive_definite
+from jaxopt_lectures.linalg.products import generic_vector, matrix_of, matvec, max_norm, vecmat
+from jaxopt_lectures.linalg.symmetric import pseudo_inverse
+
+Operator = Callable[[jax.Array], jax.Array]
+
+LARGEST_DENSE = 512
+_ROUNDS, _PROBES = 5, 6  # Of `_balance`.
+
+
+def solve_symmetric(operator: Operator, rhs: jax.Array, basis: jax.Array | None) -> jax.Array:
+    """A solution of Av = b for a positive semi-definite A, with derivatives of any order.
+
+    Past `LARGEST_DENSE` unknowns A is never formed, and the answer is NaN if none is found.
+    A `basis` W for which WᵀAW is better conditioned makes the answer more accurate.
+    """
+
+    def solve(operator: Operator, rhs: jax.Array) -> jax.Array:
+        method = _by_factorisation if rhs.size <= LARGEST_DENSE else _by_iteration
+        if basis is None:
+            found = method(operator, rhs)
+        else:
+            weights = method(
+                lambda v: vecmat(operator(matvec(basis, v)), basis), vecmat(rhs, basis)
+            )
+            found = matvec(basis, weights)
+        return jnp.where(max_norm(rhs) == 0, 0, found)  # Even if A is not finite.
+
+    return lax.custom_linear_solve(operator, rhs, solve, symmetric=True)
+
+
+def _by_factorisation(operator: Operator, rhs: jax.Array) -> jax.Array:
+    matrix = matrix_of(operator, rhs)
+    solution, definite = solve_positive_definite(matrix, rhs)
+    return when(~definite, lambda: matvec(pseudo_inverse(matrix)[0], rhs), solution)
+
+
+def _by_iteration(operator: Operator, rhs: jax.Array) -> jax.Array:
+    units, eps = _balance(operator, rhs), float(jnp.finfo(rhs.dtype).eps)
+    size = max_norm(units * rhs)  # Keeps squares in range.
+    target = units * rhs / jnp.where(size == 0, 1, size)
+
+    def balanced(v: jax.Array) -> jax.Array:
+        return units * operator(units * v)
+
+    found = jax.scipy.sparse.linalg.cg(balanced, target, tol=eps**0.75)[0]
+    return jnp.where(max_norm(balanced(found) - target) < eps**0.25, size * units * found, jnp.nan)
+
+
+def _balance(operator: Operator, like: jax.Array) -> jax.Array:
+    """Units u that give the rows of uAu like lengths, as products with random signs show them."""
+
+    def refine(done: jax.Array, units: jax.Array) -> jax.Array:
+        def add_probe(index: jax.Array, total: jax.Array) -> jax.Array:
+            noise = generic_vector(like, done * _PROBES + index) - 0.5
+            # Near ±1, but uneven, so that the entries of a row such as (1, −1) cannot cancel.
+            probe = jnp.where(noise < 0, -1, 1) * (0.9 + jnp.abs(noise) / 2)
+            return total + jnp.abs(units * operator(units * probe)) / _PROBES
+
+        lengths = lax.fori_loop(0, _PROBES, add_probe, jnp.zeros_like(like))
+        return jnp.where(lengths == 0, 0, units / jnp.sqrt(lengths))
+
+    return lax.fori_loop(0, _ROUNDS, refine, jnp.ones_like(like))
