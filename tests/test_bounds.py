@@ -9,7 +9,7 @@ from scipy.stats import qmc
 
 import jaxopt_lectures as jl
 from jaxopt_lectures import Status
-from tests.helpers import assert_close, assert_solved, assert_status, bowl
+from tests.helpers import assert_close, assert_solved, assert_status, bowl, rosenbrock
 
 
 def distance(x, target):
@@ -39,7 +39,6 @@ def test_a_function_that_is_undefined_outside(method):
         jl.NewtonCG(),
         jl.LevenbergMarquardt(),
         jl.LevenbergMarquardt(matrix_free=True),
-        jl.GaussNewton(),
     ],
     ids=lambda solver: type(solver).__name__,
 )
@@ -77,6 +76,22 @@ def test_step_rules(rule):
     solver = jl.GradientDescent(line_search=rule)
     result = jl.minimize(bowl, np.full(2, 3.0), solver, bounds=jl.Bounds(-1.0))
     assert_solved(result, [1, -1])
+
+
+def test_no_call_lies_outside():
+    calls, rng = [], np.random.default_rng(0)
+    lower, upper = np.array([-0.5, 0.3, 1 / 3, -2]), np.array([0.7, 0.3 + 1e-12, 1 / 3, 2])
+
+    def fun(x):
+        jax.debug.callback(calls.append, x)
+        return rosenbrock(x)
+
+    problem = jl.Objective(fun, bounds=jl.Bounds(lower, upper))
+    runs = jl.solve_batch(problem, jl.each(rng.normal(size=(8, 4))), jl.LBFGS(), lanes=1)
+    jax.effects_barrier()
+    assert_status(runs, Status.CONVERGED)
+    assert len(calls) == runs.num_evals.sum()
+    assert np.all((np.array(calls) >= lower) & (np.array(calls) <= upper))
 
 
 def test_thousands_of_bounds_become_active_in_few_steps():

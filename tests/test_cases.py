@@ -19,7 +19,7 @@ from tests.helpers import (
 every_method = pytest.mark.parametrize("method", SMOOTH_METHODS)
 
 
-@every_method
+@pytest.mark.parametrize("method", [jl.BFGS, jl.LBFGS])  # The contract suite covers the rest.
 def test_huge_and_tiny_scales(method):
     result = jl.minimize(bowl, np.zeros(2), method(), args=(1e12,))
     assert_solved(result, [1, -2])

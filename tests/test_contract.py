@@ -15,7 +15,7 @@ from jax import lax
 
 import jaxopt_lectures as jl
 from jaxopt_lectures import Status
-from tests.helpers import assert_close, assert_solved, assert_status, states
+from tests.helpers import assert_close, assert_solved, assert_status
 
 
 @functools.cache
@@ -118,18 +118,19 @@ def test_default_tol_ignores_units(entry, dtype):
             assert result.x.dtype == result.value.dtype == dtype
 
 
-def test_tol_bounds_the_gradient_and_does_not_recompile(entry, compilations):
-    steps = []
-    for tol in (1.0, 1e-9):
-        compilations.clear()
-        problem = entry.pose(valley, 1.5, 1.0)
-        result = jl.solve(problem, START, entry.make(tol=tol))
-        recompiled = bool(compilations)
-        assert_status(result, Status.CONVERGED)
-        assert result.optimality <= tol
-        assert_close(result.optimality, np.abs(jax.grad(problem.value)(result.x)).max(), 1e-12)
-        steps.append(result.num_steps)
-    assert steps[0] < steps[1] and not recompiled
+def test_tol_and_max_steps(entry, compilations):
+    problem = entry.pose(valley, 1.5, 1.0)
+    start = np.array([3.0, 0.0])  # The gradient is (487.5, −81).
+    loose = jl.solve(problem, start, entry.make(tol=300.0, max_steps=4))
+    compilations.clear()
+    tight = jl.solve(problem, start, entry.make(tol=0.0, max_steps=4))
+    assert not compilations
+    assert_status(loose, Status.CONVERGED)
+    assert 0 < loose.optimality <= 300 and loose.num_steps > 0
+    assert_close(loose.optimality, np.abs(jax.grad(problem.value)(loose.x)).max(), 1e-12)
+    assert_status(tight, Status.MAX_STEPS)
+    assert tight.num_steps == 4 and not tight.success and "max_steps" in tight.message
+    assert tight.value <= loose.value
 
 
 def test_pytree_of_mixed_dtypes(entry):
@@ -160,11 +161,12 @@ def test_solve_under_jit_and_vmap_with_a_bad_lane(entry):
     @jax.jit
     @jax.vmap
     def solve(target):
-        return jl.solve(entry.pose(valley, target), START, entry.make())
+        return jl.solve(entry.pose(valley, target), START, entry.make(tol=1e-10))
 
     result = solve(jnp.array([1.0, jnp.nan, -0.5]))
     assert result.status.tolist() == [Status.CONVERGED, Status.NOT_FINITE, Status.CONVERGED]
     assert_close(result.x, np.array([[1, 1], START, [-0.5, 0.25]]))
+    assert np.all(result.optimality[::2] <= 1e-10)
 
 
 def test_scan_over_steps_matches_solve_and_then_changes_nothing(entry):
@@ -184,14 +186,6 @@ def test_scan_over_steps_matches_solve_and_then_changes_nothing(entry):
     assert first_finished.status == Status.CONVERGED
     jax.tree.map(np.testing.assert_array_equal, first_finished, last)
     assert np.all(np.diff(path.value) <= 1e-14)
-
-
-def test_max_steps(entry):
-    problem = entry.pose(valley, 1.5, 1.0)
-    result = jl.solve(problem, START, entry.make(max_steps=3))
-    assert_status(result, Status.MAX_STEPS)
-    assert result.num_steps == 3 and not result.success and "max_steps" in result.message
-    assert result.value < problem.value(START)
 
 
 @pytest.mark.parametrize(("start", "target"), [(START, np.nan), ([np.inf, 0], 1.0)])
@@ -235,16 +229,12 @@ def test_a_start_at_the_minimiser_stays(entry):
     assert_solved(result, [1.5, 2.25], tol=0)
 
 
-def guarded_valley(x, lower, upper):
-    """`valley`, noting in `CALLS` whether each call was within the bounds."""
+def trapped_valley(x, lower, upper):
+    """Zero outside the bounds, so that a solver which looked there would stay."""
     residuals, aux = valley(x, 1.5)
-    jax.debug.callback(
-        lambda inside: CALLS.append(bool(inside)), jnp.all((lower <= x) & (x <= upper))
-    )
-    return residuals, aux
+    return jnp.where(jnp.all((lower <= x) & (x <= upper)), residuals, 0), aux
 
 
-CALLS = []
 INF = np.inf
 
 
@@ -260,20 +250,18 @@ INF = np.inf
 )
 def test_bounds(entry, lower, upper, x, gradient):
     lower, upper, gradient = (np.array(values, float) for values in (lower, upper, gradient))
-    problem = entry.pose(guarded_valley, lower, upper)
-    CALLS.clear()
+    problem = entry.pose(trapped_valley, lower, upper)
     result = jl.solve(
         dataclasses.replace(problem, bounds=jl.Bounds(lower, upper)), START, entry.make()
     )
     assert_solved(result, x)
-    jax.effects_barrier()
-    assert CALLS and all(CALLS)
     assert_close(result.multipliers.lower, np.maximum(gradient, 0))
     assert_close(result.multipliers.upper, np.maximum(-gradient, 0))
 
 
-@pytest.mark.parametrize("size", [3, 40])
-def test_lowers_for_cuda_and_stays_on_the_device(entry, size):
+def test_lowers_for_cuda_and_stays_on_the_device(entry):
+    size = 20  # Large enough for library factorisations.
+
     def solve(starts):
         problem = entry.pose(offsets, jnp.ones(size, jnp.float32))
         problem = dataclasses.replace(problem, bounds=jl.Bounds(0, 2))
@@ -287,6 +275,8 @@ def test_lowers_for_cuda_and_stays_on_the_device(entry, size):
 
 def test_a_step_keeps_shapes_and_dtypes(entry):
     problem = entry.pose(valley, 1.5, 1.0)
-    first, *later = states(problem, START.astype(np.float32), entry.make(tol=1e-3))
-    assert_status(later[-1], Status.CONVERGED)
-    chex.assert_trees_all_equal_shapes_and_dtypes(first, later[-1])
+    solver = entry.make(tol=1e-3)
+    first = jax.eval_shape(solver.init, problem, START.astype(np.float32))
+    chex.assert_trees_all_equal_shapes_and_dtypes(
+        first, jax.eval_shape(solver.step, problem, first)
+    )

@@ -9,7 +9,6 @@ from jax.scipy import special
 import jaxopt_lectures as jl
 from tests.helpers import assert_solved
 
-AS_RELEASED = True
 RNG = np.random.default_rng(0)
 WIDE, SQUARE, LONG = RNG.normal(size=(300, 9)), RNG.normal(size=(9, 9)), RNG.normal(size=5000)
 

@@ -48,7 +48,7 @@ WRONG = [
     (lambda: jl.multistart(PROBLEM, {"a": X, "b": np.ones(3)}), "`starts['b']` has 3"),
     (lambda: jl.multistart(PROBLEM, []), "The batch is empty"),
     (lambda: jl.multistart(PROBLEM, {"a": X, "b": "text"}), "`starts['b']` must be an array"),
-    (lambda: jl.multistart(PROBLEM, 10), "`starts` is the count 10"),
+    (lambda: jl.multistart(PROBLEM, 10), "`starts` cannot be the count 10"),
     (lambda: jl.BFGS(tol=-1.0), "`tol` must lie in [0, inf)"),
     (lambda: jl.BFGS(tol=float("nan")), "`tol` must lie in"),
     (lambda: jl.BFGS(max_steps=1e3), "`max_steps` must be a Python int"),
