@@ -119,14 +119,14 @@ def test_default_tol_ignores_units(entry, dtype):
 
 
 def test_tol_and_max_steps(entry, compilations):
-    problem = entry.pose(valley, 1.5, 1.0)
-    start = np.array([3.0, 0.0])  # The gradient is (487.5, −81).
-    loose = jl.solve(problem, start, entry.make(tol=300.0, max_steps=4))
+    problem = entry.pose(offsets, np.zeros(2))
+    start = np.array([3.0, -2.0])  # The gradient is about (21, −6).
+    loose = jl.solve(problem, start, entry.make(tol=10.0, max_steps=4))
     compilations.clear()
     tight = jl.solve(problem, start, entry.make(tol=0.0, max_steps=4))
     assert not compilations
     assert_status(loose, Status.CONVERGED)
-    assert 0 < loose.optimality <= 300 and loose.num_steps > 0
+    assert 0 < loose.optimality <= 10 and loose.num_steps > 0
     assert_close(loose.optimality, np.abs(jax.grad(problem.value)(loose.x)).max(), 1e-12)
     assert_status(tight, Status.MAX_STEPS)
     assert tight.num_steps == 4 and not tight.success and "max_steps" in tight.message
