@@ -30,7 +30,8 @@ from jaxopt_lectures.smooth.steps.rule import Trial
 
 _PATIENCE = 10  # Iterations with no lower value or gradient before a halt.
 _LEVEL = 1e-8  # Iterations that leave this many digits of the value alone count as idle.
-_CREEP = 10  # But if they lower it at all, it takes this many to count as one.
+_CREEP = 10  # But if they lower it at all, it takes this many to count as one,
+_GRACE = 2000  # up to this many in a run: toward a minimum at infinity the creeping never ends.
 _MARGIN = 10  # By how much the probe's change of gradient must exceed the gradient.
 _FLOOR_RATIO = 256  # By how much the floor drops after a probe that was too coarse.
 
@@ -51,6 +52,7 @@ class Watch:
         horizon: An x beyond this has run off to infinity.
         vanishing: A value smaller than this is zero, beside those that the run has seen.
         idle: Iterations since the value or the gradient was last at its lowest, times `_CREEP`.
+        grace: How many more idle iterations may count as creeping.
         probing: Whether the next trial is a probe.
         probe_rise: How far the last probe of this halt raised the value.
         blocked: Whether a trial since the last real move was not finite.
@@ -64,6 +66,7 @@ class Watch:
     lowest_optimality: jax.Array
     vanishing: jax.Array
     idle: jax.Array
+    grace: jax.Array
     probing: jax.Array
     probe_rise: jax.Array
     blocked: jax.Array
@@ -79,6 +82,7 @@ class Watch:
             lowest_optimality=here.optimality,
             vanishing=(0 if has_tol else precision.eps**2) * jnp.abs(here.value),
             idle=jnp.int32(0),
+            grace=jnp.int32(_GRACE),
             probing=jnp.array(False),
             probe_rise=jnp.full_like(here.value, jnp.inf),
             blocked=jnp.array(False),
@@ -131,13 +135,14 @@ class Watch:
         lowest = (fell | (here.optimality < self.lowest_optimality)) & ~self._has_vanished(here)
         climbed = accepted & (trial.rise > trial.noise)
         # A method may creep along a narrow valley for long before it picks up speed.
-        crept = (trial.rise < -noise) & ~self._has_vanished(here)
+        crept = (trial.rise < -noise) & ~self._has_vanished(here) & (self.grace > 0)
         idle = self.idle + accepted * jnp.where(crept, jnp.int32(1), _CREEP)
         return replace(
             self,
             lowest_value=jnp.where(fell, here.value, self.lowest_value),
             lowest_optimality=jnp.minimum(self.lowest_optimality, here.optimality),
             idle=jnp.where(lowest | climbed, 0, idle),
+            grace=self.grace - (accepted & crept & ~lowest),
             blocked=blocked,
         )
 
