@@ -1,9 +1,10 @@
 """Optimisers on JAX: a problem says what to minimise, a solver steps, and a driver runs it."""
 
-from jaxopt_lectures import losses
+from jaxopt_lectures import losses, priors, rules, transforms
 from jaxopt_lectures.api import curve_fit, least_squares, minimize, multistart, solve, solve_batch
 from jaxopt_lectures.core.bounds import Bounds
 from jaxopt_lectures.core.each import each
+from jaxopt_lectures.core.finite_sum import FiniteSum
 from jaxopt_lectures.core.least_squares import LeastSquares
 from jaxopt_lectures.core.objective import Objective
 from jaxopt_lectures.core.result import FitResult, MultistartResult, Result
@@ -14,6 +15,8 @@ from jaxopt_lectures.fitting.error_bars import covariance, standard_errors
 from jaxopt_lectures.fitting.gauss_newton import GaussNewton
 from jaxopt_lectures.fitting.levenberg_marquardt import LevenbergMarquardt
 from jaxopt_lectures.fitting.linear_regression import linear_regression
+from jaxopt_lectures.inference.curvature import Curvature, curvature
+from jaxopt_lectures.inference.laplace import Posterior, laplace
 from jaxopt_lectures.smooth.bfgs import BFGS
 from jaxopt_lectures.smooth.conjugate_gradient import ConjugateGradient
 from jaxopt_lectures.smooth.dfp import DFP
@@ -28,6 +31,9 @@ from jaxopt_lectures.smooth.steps.bold_driver import BoldDriver
 from jaxopt_lectures.smooth.steps.doubling import DoublingSearch
 from jaxopt_lectures.smooth.steps.fixed import FixedStep
 from jaxopt_lectures.smooth.steps.wolfe import WolfeSearch
+from jaxopt_lectures.training.as_optax import as_optax
+from jaxopt_lectures.training.optax_solver import Optax
+from jaxopt_lectures.training.proximal_gradient import ProximalGradient
 
 __all__ = [
     "BFGS",
@@ -39,7 +45,9 @@ __all__ = [
     "Bounds",
     "Chain",
     "ConjugateGradient",
+    "Curvature",
     "DoublingSearch",
+    "FiniteSum",
     "FitResult",
     "FixedStep",
     "GaussNewton",
@@ -51,19 +59,28 @@ __all__ = [
     "Newton",
     "NewtonCG",
     "Objective",
+    "Optax",
+    "Posterior",
+    "ProximalGradient",
     "Result",
     "Solver",
     "Status",
     "WolfeSearch",
+    "as_optax",
     "covariance",
+    "curvature",
     "curve_fit",
     "each",
+    "laplace",
     "least_squares",
     "linear_regression",
     "losses",
     "minimize",
     "multistart",
+    "priors",
+    "rules",
     "solve",
     "solve_batch",
     "standard_errors",
+    "transforms",
 ]

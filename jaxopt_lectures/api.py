@@ -9,7 +9,7 @@ from typing import Any, Literal
 import jax
 
 from jaxopt_lectures.core.each import Each, batch_size, each, one_solve
-from jaxopt_lectures.core.flat import FlatView, start_shapes
+from jaxopt_lectures.core.flat import start_shapes
 from jaxopt_lectures.core.least_squares import LeastSquares
 from jaxopt_lectures.core.objective import Objective
 from jaxopt_lectures.core.options import check_count
@@ -18,19 +18,15 @@ from jaxopt_lectures.core.records import PyTree, Scalar, Static
 from jaxopt_lectures.core.result import FitResult, MultistartResult, Result
 from jaxopt_lectures.core.solver import Solver
 from jaxopt_lectures.core.trees import constant
+from jaxopt_lectures.defaults import default_solver
 from jaxopt_lectures.drivers.best import best_run
+from jaxopt_lectures.drivers.callback import Observer, run_observed
 from jaxopt_lectures.drivers.chain import run_stages
 from jaxopt_lectures.drivers.implicit import differentiable
 from jaxopt_lectures.drivers.loop import Task
 from jaxopt_lectures.drivers.schedule import run_batch, run_single
 from jaxopt_lectures.fitting.curves import curve_problem
 from jaxopt_lectures.fitting.error_bars import error_bars
-from jaxopt_lectures.fitting.levenberg_marquardt import LevenbergMarquardt
-from jaxopt_lectures.smooth.bfgs import BFGS
-from jaxopt_lectures.smooth.lbfgs import LBFGS
-
-# BFGS copes better with poor conditioning; past this size its n² work per step outweighs that.
-_LARGEST_DENSE_DEFAULT = 100
 
 
 def solve(
@@ -42,23 +38,30 @@ def solve(
     history: bool | Literal["x"] = False,
     tol: Scalar | None = None,
     max_steps: int | None = None,
+    callback: Callable[[Any], Any] | None = None,
+    callback_every: int | None = None,
 ) -> Result:
     """Run `solver` on `problem` from `x0` to the end, in one compiled loop.
 
     Args:
         problem: What to minimise.
         x0: The start: a pytree of real or complex numbers. By default the centre of finite bounds.
-        solver: By default `LevenbergMarquardt` for least squares; otherwise `BFGS` up to 100
-            variables, and `LBFGS` beyond.
-        key: A random key, for solvers that use one.
+        solver: By default the best that honours the whole problem: see `default_solver`.
+        key: A random key, for solvers and functions that use one.
         history: True records the value, optimality and evaluations after each step; `"x"` also
             records the point.
         tol: The default solver's `tol`.
         max_steps: The default solver's `max_steps`.
+        callback: Called on the host with the state: after the first step, about once a second,
+            and at the end. If it returns True, the run ends `FINISHED`.
+        callback_every: Call it after every so many steps instead.
     """
     if batch_size({"problem": problem, "x0": x0, "solver": solver, "tol": tol}) is not None:
         raise ValueError("`each` marks the inputs of a batch: call `solve_batch`, not `solve`.")
+    observer = Observer.of(callback, callback_every)
     task = _task(problem, x0, "x0", solver, key, history, tol, max_steps, keep_state=True)
+    if observer is not None:
+        return differentiable(task.problem, run_observed(constant(task), observer))
     return differentiable(task.problem, run_stages(constant(task), run_single, batched=False))
 
 
@@ -136,7 +139,8 @@ def solve_batch(
         lanes: How many solves advance abreast on a core or device. By default it follows from
             the backend and the problem's size.
         threads: How many CPU threads share the batch. By default one for each core.
-        **keywords: Those of `solve`. Each solve gets its own split of `key`.
+        **keywords: Those of `solve`. Each solve gets its own split of `key`. A `callback` sees the
+            states of the whole batch, and may return one flag for each solve.
     """
     return differentiable(
         *_batch(problem, x0, "x0", solver, keep_state, lanes, threads, **keywords)
@@ -179,10 +183,15 @@ def _batch(
     history: bool | Literal["x"] = False,
     tol: Scalar | None = None,
     max_steps: int | None = None,
+    callback: Callable[[Any], Any] | None = None,
+    callback_every: int | None = None,
 ) -> tuple[Problem, Result]:
     """The staged problem, and its runs, which have no derivatives yet."""
     lanes = None if lanes is None else check_count("lanes", lanes, 1)
     threads = None if threads is None else check_count("threads", threads, 1)
+    observer = Observer.of(callback, callback_every)
+    if observer is not None and lanes is not None:
+        raise ValueError("With a `callback` all solves keep step, so `lanes` cannot be chosen.")
     size = batch_size({"problem": problem, x0_name: x0, "solver": solver, "tol": tol})
     if size is None:
         raise ValueError(
@@ -191,6 +200,8 @@ def _batch(
         )
     keys = None if key is None else Each(jax.random.split(key, size))
     task = _task(problem, x0, x0_name, solver, keys, history, tol, max_steps, keep_state)
+    if observer is not None:
+        return task.problem, run_observed(constant(task), observer, size, threads)
     run = functools.partial(run_batch, size=size, lanes=lanes, threads=threads)
     return task.problem, run_stages(constant(task), run, batched=True)
 
@@ -212,10 +223,12 @@ def _task(
     if history not in (False, True, "x"):
         raise ValueError(f'`history` must be False, True or "x", got {history!r}.')
     shapes = start_shapes(one_solve(x0), x0_name)
+    problem.check_start(x0, x0_name)
+    solver = _choose_solver(solver, problem, shapes, tol=tol, max_steps=max_steps)
     return Task(
-        problem=problem.staged(shapes),
+        problem=problem.staged(shapes, solver._batch_sizes),
         x0=x0,
-        solver=_choose_solver(solver, problem, shapes, tol=tol, max_steps=max_steps),
+        solver=solver,
         key=key,
         history=Static(history),
         keep_state=Static(bool(keep_state)),
@@ -233,11 +246,12 @@ def _choose_solver(
 ) -> Solver:
     options = {name: value for name, value in options.items() if value is not None}
     if solver is None:
-        if isinstance(problem, LeastSquares):
-            return LevenbergMarquardt(**options)
-        return (BFGS if FlatView(shapes).size <= _LARGEST_DENSE_DEFAULT else LBFGS)(**options)
+        return default_solver(one_solve(problem), shapes, **options)
     if not isinstance(solver, Solver):
-        raise TypeError(f"`solver` must be a solver object, such as `BFGS()`; got {solver!r}.")
+        hint = " Wrap an optax optimiser as `Optax(optimizer)`." * hasattr(solver, "update")
+        raise TypeError(
+            f"`solver` must be a solver object, such as `BFGS()`; got {solver!r}.{hint}"
+        )
     if options:
         name = next(iter(options))
         raise ValueError(f"`{name}` is for the default solver. Set it on your `solver` instead.")

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lectures.core.each import Each, is_each
+from jaxopt_lectures.core.options import check_broadcasts
 from jaxopt_lectures.core.records import PyTree, spec
 from jaxopt_lectures.core.trees import is_traced
 
@@ -115,12 +116,7 @@ def _for_leaf(bound: PyTree, leaf: Any, missing: float, where: str) -> Any:
         bound = (jnp if is_traced(entries) else np).asarray(entries)
     if not jax.tree_util.all_leaves([bound.value if is_each(bound) else bound]):
         raise ValueError(f"`{where}` must be a scalar or an array, like the start; got {bound!r}.")
-    shape = _shape(bound)
-    pairs = zip(shape[::-1], leaf.shape[::-1], strict=False)
-    if len(shape) > len(leaf.shape) or any(own not in (1, full) for own, full in pairs):
-        raise ValueError(
-            f"`{where}` has shape {shape}, which does not broadcast to the start's {leaf.shape}."
-        )
+    check_broadcasts(f"`{where}`", _shape(bound), leaf.shape)
     return bound
 
 

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_lectures.core.bounds import Bounds
 from jaxopt_lectures.core.records import PyTree
 
 
@@ -17,8 +16,8 @@ class Box:
     upper: jax.Array
 
     @classmethod
-    def of(cls, bounds: Bounds, x: PyTree, dtype: Any) -> "Box":
-        sides = zip(bounds.per_leaf(x), jax.tree.leaves(x), strict=True)
+    def of(cls, per_leaf: list[tuple[Any, Any]], x: PyTree, dtype: Any) -> "Box":
+        sides = zip(per_leaf, jax.tree.leaves(x), strict=True)
         lowers, uppers = zip(*(_flat_pair(*pair, leaf) for pair, leaf in sides), strict=True)
         return cls(jnp.concatenate(lowers, dtype=dtype), jnp.concatenate(uppers, dtype=dtype))
 

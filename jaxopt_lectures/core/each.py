@@ -35,6 +35,19 @@ def tables_as_arrays(tree: PyTree) -> PyTree:
     )
 
 
+def as_data(data: PyTree) -> PyTree:
+    """`data` with arrays for its lists of numbers and its pandas objects."""
+
+    def convert(leaf: Any) -> Any:
+        leaf = leaf.to_numpy() if hasattr(leaf, "to_numpy") else leaf
+        integers = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu"
+        # Without float64, JAX would silently wrap timestamps and the like round to 32 bits.
+        wraps = integers and leaf.itemsize > 4 and np.any(np.abs(leaf) >= 2**31)
+        return leaf.astype(float) if wraps else leaf
+
+    return jax.tree.map(convert, tables_as_arrays(data))
+
+
 def _is_table(node: Any) -> bool:
     if isinstance(node, list | tuple) and all(isinstance(item, numbers.Number) for item in node):
         return isinstance(node, list) or bool(node)

@@ -2,20 +2,29 @@
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.core.bounds import Bounds
-from jaxopt_lectures.core.each import Each, is_each
+from jaxopt_lectures.core.chart import Chart
+from jaxopt_lectures.core.each import Each, is_each, one_solve, split
+from jaxopt_lectures.core.flat import start_shapes
 from jaxopt_lectures.core.options import check_choice
+from jaxopt_lectures.core.prefix import check_prefix
+from jaxopt_lectures.core.priors import Prior
 from jaxopt_lectures.core.problem import Conditions, Problem, Solution
 from jaxopt_lectures.core.records import PyTree, spec
 from jaxopt_lectures.core.staging import stage
 from jaxopt_lectures.core.starts import starts_within
 from jaxopt_lectures.core.stationarity import Stationarity
+from jaxopt_lectures.core.transforms import Transform
+
+T = TypeVar("T")
+Term = Callable[[PyTree], tuple[jax.Array, PyTree]]  # x ↦ (value, aux).
 
 
 @spec
@@ -24,14 +33,21 @@ class FunctionProblem(Problem):
 
     Attributes:
         bounds: A `Bounds`. The function is never called outside them.
+        prior: One of `jl.priors`, or a pytree prefix of x that holds them, with None for flat.
+            It adds −ln p(x) to the value.
+        transform: One of `jl.transforms`, or such a prefix. Solvers move its free variables.
         has_aux: Whether the function returns `(output, aux)`.
+        has_key: Whether the function takes a fresh random `key=` at each call.
         autodiff: `"reverse"`, `"forward"`, or `"auto"` for the cheaper mode that the function
             allows.
     """
 
     _: KW_ONLY
     bounds: Bounds | None = None
+    prior: PyTree = None
+    transform: PyTree = None
     has_aux: bool = False
+    has_key: bool = False
     autodiff: Literal["auto", "reverse", "forward"] = "auto"
 
     _function_name: ClassVar[str]
@@ -42,6 +58,8 @@ class FunctionProblem(Problem):
         if not callable(function):
             raise TypeError(f"`{self._function_name}` must be a function, got {function!r}.")
         check_choice("autodiff", self.autodiff, ("auto", "reverse", "forward"))
+        check_prefix("prior", self.prior, Prior)
+        check_prefix("transform", self.transform, Transform)
         # `each` around a whole tuple or `Bounds` is the same as `each` around every part.
         if is_each(args) and type(args.value) is tuple:
             args = tuple(map(Each, args.value))
@@ -57,10 +75,42 @@ class FunctionProblem(Problem):
     @abc.abstractmethod
     def _function_and_args(self) -> tuple[Any, Any]: ...
 
-    def _call(self, x: PyTree) -> tuple[PyTree, PyTree]:
+    @abc.abstractmethod
+    def _cost(self, x: PyTree, key: jax.Array | None) -> tuple[jax.Array, PyTree]:
+        """The value without the prior, and the aux."""
+
+    @property
+    def _count(self) -> int:
+        """The value times this is a negative log-posterior."""
+        return 1
+
+    def _with_prior(self, cost: Term) -> Term:
+        def term(x: PyTree) -> tuple[jax.Array, PyTree]:
+            value, aux = cost(x)
+            if self.prior is None:
+                return value, aux
+            return value + Chart(self, x).energy(x) / self._count, aux
+
+        return term
+
+    def _average(self, measure: Callable[[Term], T], key: jax.Array | None = None) -> T:
+        """The mean of `measure` over the terms of which the value is the mean: here, just one."""
+        return measure(self._with_prior(lambda x: self._cost(x, key)))
+
+    def evaluate(self, x: PyTree, key: jax.Array | None = None) -> tuple[jax.Array, PyTree]:
+        return self._average(lambda term: term(x), key)
+
+    def value(self, x: PyTree, key: jax.Array | None = None) -> jax.Array:
+        """The number being minimised. With `has_key` and no `key`, the noise is always the same."""
+        return self.evaluate(x, key)[0]
+
+    def _keywords(self, key: jax.Array | None) -> dict[str, jax.Array]:
+        return {"key": jax.random.key(0) if key is None else key} if self.has_key else {}
+
+    def _call(self, x: PyTree, key: jax.Array | None, *data: PyTree) -> tuple[PyTree, PyTree]:
         """The function's output and its aux."""
         function, args = self._function_and_args()
-        output = function(x, *args)
+        output = function(x, *data, *args, **self._keywords(key))
         if not self.has_aux:
             return output, None
         if not (isinstance(output, tuple | list) and len(output) == 2):
@@ -70,18 +120,35 @@ class FunctionProblem(Problem):
             )
         return output[0], jax.tree.map(jnp.asarray, output[1])
 
-    def staged(self, x: PyTree) -> Self:
+    def staged(self, x: PyTree, batch_sizes: tuple[int, ...] = ()) -> Self:
         if self.bounds is not None:
             self.bounds.per_leaf(x)  # Checks their values, while these can still be seen.
-        function, args = self._function_and_args()
-        staged: dict[str, Any] = {self._function_name: stage(function, x, *args)}
+        Chart(one_solve(self), x)  # Likewise.
+        staged: dict[str, Any] = {self._function_name: self._staged_function(x, batch_sizes)}
         return dataclasses.replace(self, **staged)
+
+    def _staged_function(self, x: PyTree, batch_sizes: tuple[int, ...]) -> Callable[..., Any]:
+        function, args = self._function_and_args()
+        return stage(function, x, *args, **self._keywords(None))
+
+    def check_start(self, x0: PyTree, name: str) -> None:
+        if self.prior is not None or self.transform is not None:
+            contents, fill = split(x0)
+            Chart(one_solve(self), start_shapes(one_solve(x0))).check_inside(fill(contents), name)
 
     def conditions(self, near: Solution) -> Conditions:
         return Stationarity(self, near)
 
     def own_starts(self, count: int | None, key: jax.Array | None) -> PyTree:
         return starts_within(self, count, key)
+
+
+def check_function_problem(problem: Any) -> None:
+    if not isinstance(problem, FunctionProblem):
+        raise TypeError(
+            "`problem` must be an `Objective`, a `LeastSquares` or a `FiniteSum`, got "
+            f"{problem!r}. Wrap a function as `Objective(fun)`."
+        )
 
 
 def describe(output: Any) -> str:

@@ -19,7 +19,7 @@ from jaxopt_lectures.core.stationarity import FitStationarity
 
 @spec
 class LeastSquares(FunctionProblem):
-    """Minimise ½‖r‖² for r = `residuals(x, *args)`. Also takes `bounds`, `has_aux` and `autodiff`.
+    """Minimise ½‖r‖² for r = `residuals(x, *args)`. Takes the keywords of `FunctionProblem` too.
 
     Attributes:
         residuals: A pure function that returns any pytree of arrays. A complex residual counts
@@ -50,9 +50,9 @@ class LeastSquares(FunctionProblem):
     def conditions(self, near: Solution) -> Conditions:
         return FitStationarity(self, near)
 
-    def flat_residuals(self, x: PyTree) -> tuple[jax.Array, PyTree]:
+    def flat_residuals(self, x: PyTree, key: jax.Array | None = None) -> tuple[jax.Array, PyTree]:
         """The residuals at `x` as one real vector, and the aux."""
-        output, aux = self._call(x)
+        output, aux = self._call(x, key)
         leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(output)]
         if not any(leaf.size for leaf in leaves):
             raise ValueError("`residuals` must return at least one number, but it returned none.")
@@ -62,12 +62,12 @@ class LeastSquares(FunctionProblem):
         return FlatView(leaves).ravel(leaves), aux
 
     def total(self, residuals: jax.Array) -> jax.Array:
-        """The value, given the flat residuals."""
+        """The value without the prior, given the flat residuals."""
         if self.loss is None:
             return jnp.sum(residuals**2) / 2
         check_scalars("loss", self.loss)
         return jnp.sum(self.loss(residuals))
 
-    def evaluate(self, x: PyTree) -> tuple[jax.Array, PyTree]:
-        residuals, aux = self.flat_residuals(x)
+    def _cost(self, x: PyTree, key: jax.Array | None) -> tuple[jax.Array, PyTree]:
+        residuals, aux = self.flat_residuals(x, key)
         return self.total(residuals), aux

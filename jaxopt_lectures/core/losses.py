@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_lectures.core.options import check_number
+from jaxopt_lectures.core.options import store_number
 from jaxopt_lectures.core.records import Scalar, spec
 
 
@@ -17,9 +17,7 @@ class Loss(abc.ABC):
     scale: Scalar = 1.0
 
     def __post_init__(self) -> None:
-        check_number("scale", self.scale, 0)
-        if isinstance(self.scale, int):  # An int would be static, and recompile.
-            object.__setattr__(self, "scale", float(self.scale))
+        store_number(self, "scale", 0)
 
     def __call__(self, residuals: jax.Array) -> jax.Array:
         """The loss of each residual."""

@@ -12,7 +12,7 @@ from jaxopt_lectures.core.records import PyTree, spec
 
 @spec
 class Objective(FunctionProblem):
-    """Minimise `fun(x, *args)` over a pytree `x`. Also takes `bounds`, `has_aux` and `autodiff`.
+    """Minimise `fun(x, *args)` over a pytree `x`. Takes the keywords of `FunctionProblem` too.
 
     Attributes:
         fun: A pure function that returns a real scalar.
@@ -28,21 +28,23 @@ class Objective(FunctionProblem):
     def _function_and_args(self) -> tuple[Any, Any]:
         return self.fun, self.args
 
-    def evaluate(self, x: PyTree) -> tuple[jax.Array, PyTree]:
-        output, aux = self._call(x)
-        return _as_real_scalar(output), aux
+    def _cost(self, x: PyTree, key: jax.Array | None) -> tuple[jax.Array, PyTree]:
+        output, aux = self._call(x, key)
+        hint = "Reduce it, for example with `jnp.sum`, or pass residuals to `LeastSquares`."
+        return as_real_scalar("fun", output, hint), aux
 
 
-def _as_real_scalar(output: Any) -> jax.Array:
+def as_real_scalar(name: str, output: Any, if_array: str) -> jax.Array:
+    """The `output` of the function `name`, checked."""
     if not jax.tree_util.all_leaves([output]):
         hint = " If it returns (value, aux), pass `has_aux=True`." if output is not None else ""
-        raise TypeError(f"`fun` must return a scalar, but it returned {describe(output)}.{hint}")
+        raise TypeError(f"`{name}` must return a scalar, but it returned {describe(output)}.{hint}")
     value = jnp.asarray(output)
     if value.shape:
         raise ValueError(
-            f"`fun` must return a scalar, but it returned an array of shape {value.shape}. "
-            "Reduce it, for example with `jnp.sum`, or pass residuals to `LeastSquares`."
+            f"`{name}` must return a scalar, but it returned an array of shape {value.shape}. "
+            + if_array
         )
     if not jnp.issubdtype(value.dtype, jnp.floating):
-        raise TypeError(f"`fun` must return a real floating-point scalar, got {value.dtype}.")
+        raise TypeError(f"`{name}` must return a real floating-point scalar, got {value.dtype}.")
     return value.astype(value.dtype)  # Drops a weak type, which would change inside a loop.

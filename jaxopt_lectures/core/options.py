@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxopt_lectures.core.each import Each
+from jaxopt_lectures.core.each import Each, tables_as_arrays
 
 MAX_DENSE_SIZE = 20_000
 _DEFERRED = (jax.Array, np.ndarray, Each)
@@ -39,6 +39,39 @@ def check_count(name: str, value: Any, least: int) -> int:
 def store_count(owner: Any, name: str, least: int) -> None:
     """Check the field `name` of a frozen record, and keep it as a Python int, which is static."""
     object.__setattr__(owner, name, check_count(name, getattr(owner, name), least))
+
+
+def store_number(owner: Any, name: str, low: float, *, low_allowed: bool = False) -> None:
+    """Check the field `name`, and keep an int as a float: it would be static, and recompile."""
+    value = getattr(owner, name)
+    check_number(name, value, low, low_allowed=low_allowed)
+    object.__setattr__(owner, name, float(value) if isinstance(value, int) else value)
+
+
+def store_setting(owner: Any, name: str) -> None:
+    """Keep the field `name`, a number or an array or a list of numbers, as a float or an array."""
+    value = tables_as_arrays(getattr(owner, name))
+    if isinstance(value, bool) or not isinstance(value, (numbers.Real, *_DEFERRED)):
+        raise TypeError(f"`{name}` must be a number or an array, got {value!r}.")
+    object.__setattr__(owner, name, value if isinstance(value, _DEFERRED) else float(value))
+
+
+def is_known(*values: Any) -> bool:
+    """Whether Python can read these numbers: they are not traced, nor stand for a batch."""
+    return not any(isinstance(v, jax.core.Tracer | jax.ShapeDtypeStruct | Each) for v in values)
+
+
+def check_above(name: str, setting: Any, least: float) -> None:
+    """Require every entry of `setting` to exceed `least`, if they are known."""
+    if is_known(setting) and np.any(wrong := ~(np.asarray(setting) > least)):
+        raise ValueError(f"{name} must exceed {least:g}, got {np.asarray(setting)[wrong][0]}.")
+
+
+def check_broadcasts(name: str, own: tuple[int, ...], full: tuple[int, ...]) -> None:
+    """Require the shape `own` to broadcast to the shape `full`."""
+    pairs = zip(own[::-1], full[::-1], strict=False)
+    if len(own) > len(full) or any(side not in (1, length) for side, length in pairs):
+        raise ValueError(f"{name} has shape {own}, which does not broadcast to the start's {full}.")
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:

@@ -64,8 +64,13 @@ class Problem(abc.ABC):
         """The number being minimised, and the extra output (or None), at `x`."""
 
     @abc.abstractmethod
-    def staged(self, x: PyTree) -> Self:
-        """This problem with its functions traced for points shaped like `x` (see `staging`)."""
+    def staged(self, x: PyTree, batch_sizes: tuple[int, ...] = ()) -> Self:
+        """This problem with its functions traced for points shaped like `x` (see `staging`), and
+        for mini-batches of these sizes."""
+
+    def check_start(self, x0: PyTree, name: str) -> None:
+        """Raise if `x0`, which may hold `each`, is known to be no valid start."""
+        return
 
     @abc.abstractmethod
     def conditions(self, near: Solution) -> Conditions:

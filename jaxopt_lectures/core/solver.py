@@ -1,13 +1,14 @@
 """The solver protocol: a state, and a pure transition on it."""
 
 import abc
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_lectures.core.options import check_number, store_count
+from jaxopt_lectures.core.options import store_count, store_number
 from jaxopt_lectures.core.problem import Multipliers
 from jaxopt_lectures.core.records import PyTree, Scalar, record, spec
 from jaxopt_lectures.core.status import Status
@@ -65,6 +66,19 @@ class Solver(abc.ABC):
         """The Lagrange multipliers at `state.x`."""
         return Multipliers()
 
+    def _budget(self, problem: Any) -> int:
+        """The most steps that a run can take."""
+        return self.max_steps
+
+    @property
+    def _batch_sizes(self) -> tuple[int, ...]:
+        """The sizes of the mini-batches that this solver draws."""
+        return ()
+
+    def _stop(self, problem: Any, state: Any) -> Any:
+        """End a run early, at the user's wish."""
+        return replace(state, status=jnp.int32(Status.FINISHED))
+
     def step(self, problem: Any, state: Any) -> Any:
         """Do a bounded amount of work. A finished state comes back unchanged."""
         return lax.cond(is_running(state), lambda: self._advance(problem, state), lambda: state)
@@ -85,7 +99,5 @@ class Method(Solver):
 
     def __post_init__(self) -> None:
         if self.tol is not None:
-            check_number("tol", self.tol, 0, low_allowed=True)
-        if isinstance(self.tol, int):  # An int would be static, and recompile.
-            object.__setattr__(self, "tol", float(self.tol))
+            store_number(self, "tol", 0, low_allowed=True)
         store_count(self, "max_steps", 0)

@@ -39,25 +39,26 @@ class StagedFunction:
     program: Program
     captured: PyTree
 
-    def __call__(self, *args: Any) -> PyTree:
-        operands = jax.tree.leaves((self.captured, box(args)))
+    def __call__(self, *args: Any, **keywords: Any) -> PyTree:
+        operands = jax.tree.leaves((self.captured, box((args, keywords))))
         outputs = jax.core.eval_jaxpr(self.program.jaxpr, (), *operands)
         return jax.tree.unflatten(jax.tree.structure(self.program.output), outputs)
 
 
-def stage(function: Callable[..., Any], *args: Any) -> StagedFunction:
+def stage(function: Callable[..., Any], *args: Any, **keywords: Any) -> StagedFunction:
     """Trace `function` as it is now. Arguments may be shapes, and may hold `each`."""
 
     def call(boxed: PyTree) -> PyTree:  # A new object each time, or JAX would reuse its trace.
-        function, args = unbox(boxed)
-        return function(*args)
+        function, (args, keywords) = unbox(boxed)
+        return function(*args, **keywords)
 
     own = box(function)  # A callable that is a pytree has leaves of its own.
-    closed, output = jax.make_jaxpr(call, return_shape=True)(one_solve((own, box(args))))
+    inputs = one_solve((own, box((args, keywords))))
+    closed, output = jax.make_jaxpr(call, return_shape=True)(inputs)
     traced = closed.jaxpr
-    inputs = [*traced.constvars, *traced.invars]
+    variables = [*traced.constvars, *traced.invars]
     names = traced.debug_info._replace(arg_names=None)
-    jaxpr = Jaxpr((), inputs, traced.outvars, traced.eqns, traced.effects, names)
+    jaxpr = Jaxpr((), variables, traced.outvars, traced.eqns, traced.effects, names)
 
     found = fingerprint(jaxpr)
     key = (

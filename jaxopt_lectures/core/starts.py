@@ -36,7 +36,7 @@ def starts_within(problem: "FunctionProblem", count: int | None, key: jax.Array 
         ) from error
 
     view = FlatView(shapes)
-    box = Box.of(bounds, shapes, view.dtype)
+    box = Box.of(bounds.per_leaf(shapes), shapes, view.dtype)
 
     def place(fraction: jax.Array) -> PyTree:
         return view.unravel(box.clip((1 - fraction) * box.lower + fraction * box.upper))

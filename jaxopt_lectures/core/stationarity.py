@@ -1,4 +1,4 @@
-"""The optimality conditions of a smooth function within bounds."""
+"""The optimality conditions of a function within bounds, with its priors and transforms."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -18,57 +18,72 @@ _MOST_ENTRIES = 2**26  # In a Jacobian that is formed only for the sake of accur
 
 
 class Stationarity(Conditions):
-    """z is the flat x. An entry that a bound holds follows it; the others' gradient is zero."""
+    """z holds the free variables. An entry that a bound holds follows it; one on a kink, at a
+    transform's limit or redundant stays still; and the others' gradient is zero."""
 
     def __init__(self, problem: "FunctionProblem", near: Solution) -> None:
-        self._surface = Surface(problem, near.x)
-        view, self._box = self._surface.view, self._surface.box
-        self._x = view.ravel(near.x)
-        if self._box is not None:
-            self._below = view.ravel(near.multipliers.lower) > 0
-            self._above = view.ravel(near.multipliers.upper) > 0
-            self._held = self._below | self._above | self._box.fixed
+        surface = self._surface = Surface(problem, near.x)
+        z = self._z = surface.vector(near.x)
+        self._held, self._bounded = None, problem.bounds is not None
+        if (box := surface.box) is None:
+            return
+        self._held, self._rest = surface.idle(z), constant(z)
+        if surface.chart.is_curved:
+            self._held |= (surface.slope(z) != 0) & ((z < box.lower + 1) | (z > box.upper - 1))
+            self._rest = z  # A redundant entry must keep step with the others.
+        if surface.kinks is not None:
+            self._held |= (z == 0) & (surface.kinks > 0)
+        if self._bounded:
+            self._below = surface.view.ravel(near.multipliers.lower) > 0
+            self._above = surface.view.ravel(near.multipliers.upper) > 0
+            self._held |= self._below | self._above
+            self._rest = jnp.where(self._below | box.fixed, box.lower, self._rest)
+            self._rest = jnp.where(self._above, box.upper, self._rest)
 
     @property
     def unknowns(self) -> jax.Array:
-        return self._x
+        return self._z
 
     def _point(self, z: jax.Array) -> jax.Array:
-        if self._box is None:
-            return z
-        return jnp.where(self._held, jnp.where(self._above, self._box.upper, self._box.lower), z)
+        return z if self._held is None else jnp.where(self._held, self._rest, z)
 
     def residual(self, z: jax.Array) -> jax.Array:
         gradient = self._surface.gradient(self._point(z))
-        return gradient if self._box is None else jnp.where(self._held, z, gradient)
+        return gradient if self._held is None else jnp.where(self._held, z, gradient)
 
     def solution(self, z: jax.Array) -> Solution:
-        view, x = self._surface.view, self._point(z)
-        value, aux = self._surface.problem.evaluate(view.unravel(x))
+        surface, z = self._surface, self._point(z)
+        x = surface.parameters(z)
+        value, aux = surface.problem.evaluate(x)
         multipliers = Multipliers()
-        if self._box is not None:
-            gradient = self._surface.gradient(x)
+        if self._bounded:
+            gradient = surface.least_subgradient(z, surface.gradient(z))
             multipliers = Multipliers(
-                lower=view.unravel(jnp.where(self._below, gradient, 0)),
-                upper=view.unravel(jnp.where(self._above, -gradient, 0)),
+                lower=surface.view.unravel(jnp.where(self._below, gradient, 0)),
+                upper=surface.view.unravel(jnp.where(self._above, -gradient, 0)),
             )
-        return Solution(x=view.unravel(x), value=value, aux=aux, multipliers=multipliers)
+        return Solution(x=x, value=value, aux=aux, multipliers=multipliers)
 
 
 class FitStationarity(Stationarity):
     """The Hessian of a fit squares the Jacobian's condition number, and J = QR undoes that."""
 
     def basis(self) -> jax.Array | None:
-        surface, x = self._surface, constant(self._x)
+        surface, z = self._surface, constant(self._z)
         problem: Any = surface.problem
 
-        def residuals(x: jax.Array) -> tuple[jax.Array, None]:
-            return problem.flat_residuals(surface.view.unravel(x))[0], None
+        def residuals(z: jax.Array) -> tuple[jax.Array, None]:
+            x = surface.parameters(z)
+            rows = [problem.flat_residuals(x)[0], *surface.chart.prior_residuals(x)]
+            return jnp.concatenate(rows), None
 
-        count = jax.eval_shape(residuals, x)[0].size
-        if x.size > min(count, LARGEST_DENSE) or count * x.size > _MOST_ENTRIES:
+        count = jax.eval_shape(residuals, z)[0].size
+        if z.size > min(count, LARGEST_DENSE) or count * z.size > _MOST_ENTRIES:
             return None
-        columns = constant(surface.jacobian(residuals, x, forward_first=True)[0]).T.astype(x.dtype)
+        columns = constant(surface.jacobian(residuals, z, forward_first=True)[0]).T.astype(z.dtype)
+        if surface.chart.is_curved:  # Near an edge the curvature is the transform's, about |g|.
+            bends = jnp.where(surface.slope(z) == 0, 0, jnp.sqrt(jnp.abs(surface.gradient(z))))
+            columns = jnp.concatenate([columns, jnp.diag(constant(bends))], axis=1)
         return whitening(
-            columns if self._box is None else jnp.where(self._held[:, None], 0, columns)
+            columns if self._held is None else jnp.where(self._held[:, None], 0, columns)
         )

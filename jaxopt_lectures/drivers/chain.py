@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_lectures.core.each import Each
+from jaxopt_lectures.core.problem import Multipliers
 from jaxopt_lectures.core.records import PyTree, record, spec
 from jaxopt_lectures.core.result import Result
 from jaxopt_lectures.core.solver import Solver, State, common_fields, is_running
@@ -50,8 +51,17 @@ class Chain(Solver):
         object.__setattr__(self, "stages", tuple(flat))
 
     @property
-    def max_steps(self) -> int:  # type: ignore[override]
-        return sum(stage.max_steps for stage in self.stages)
+    def max_steps(self) -> int | None:  # type: ignore[override]
+        """The stages' total; None if one leaves it to the problem."""
+        budgets = [stage.max_steps for stage in self.stages]
+        return None if None in budgets else sum(budgets)
+
+    def _budget(self, problem: Any) -> int:
+        return sum(stage._budget(problem) for stage in self.stages)
+
+    @property
+    def _batch_sizes(self) -> tuple[int, ...]:
+        return tuple(size for stage in self.stages for size in stage._batch_sizes)
 
     def init(self, problem: Any, x0: PyTree, key: jax.Array | None = None) -> ChainState:
         first = self.stages[0].init(problem, x0, _stage_key(key, 0))
@@ -61,13 +71,24 @@ class Chain(Solver):
         return self._hand_over(problem, _chain_state(0, (first, *later), key))
 
     def _advance(self, problem: Any, state: ChainState) -> ChainState:
-        def advance(index: int) -> ChainState:
-            return _with_stage(
-                state, index, self.stages[index]._advance(problem, state.states[index])
-            )
+        def advance(index: int, stage: Solver) -> ChainState:
+            return _with_stage(state, index, stage._advance(problem, state.states[index]))
 
-        branches = [functools.partial(advance, index) for index in range(len(self.stages))]
-        return self._hand_over(problem, lax.switch(state.stage, branches))
+        return self._hand_over(problem, self._in_present_stage(state, advance))
+
+    def _stop(self, problem: Any, state: ChainState) -> ChainState:
+        return self._in_present_stage(
+            state, lambda i, stage: _with_stage(state, i, stage._stop(problem, state.states[i]))
+        )
+
+    def _multipliers(self, problem: Any, state: ChainState) -> Multipliers:
+        return self._in_present_stage(
+            state, lambda index, stage: stage._multipliers(problem, state.states[index])
+        )
+
+    def _in_present_stage(self, state: ChainState, act: Callable[[int, Solver], Any]) -> Any:
+        branches = [functools.partial(act, *pair) for pair in enumerate(self.stages)]
+        return lax.switch(state.stage, branches)
 
     def _hand_over(self, problem: Any, state: ChainState) -> ChainState:
         """Start the next stage if the present one has ended, and again if that ends at once."""

@@ -1,5 +1,6 @@
 """The one loop: start a solver, step it while it runs, and report."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ from jax import lax
 from jaxopt_lectures.core.records import PyTree, Static, record
 from jaxopt_lectures.core.result import History, Result
 from jaxopt_lectures.core.solver import Solver, common_fields, is_running
+from jaxopt_lectures.core.trees import constant, when
 from jaxopt_lectures.drivers.history import close_history, open_history, write_history
 
 
@@ -37,17 +39,24 @@ class Task:
 
     def begin(self) -> Progress:
         state = self.solver.init(self.problem, self.x0, self.key)
-        history = open_history(state, self.solver.max_steps, self.history.value)
+        history = open_history(state, self.solver._budget(self.problem), self.history.value)
         return Progress(state=state, history=history)
 
     def advance(self, progress: Progress) -> Progress:
         """One step of a run that has not ended."""
-        state = self.solver._advance(self.problem, progress.state)
+        # An optax optimiser may close over something that is being differentiated.
+        state = constant(self.solver._advance(self.problem, progress.state))
         return Progress(state=state, history=write_history(progress.history, state))
 
     def step(self, progress: Progress) -> Progress:
         """One step, or none if the run has ended."""
         state = self.solver.step(self.problem, progress.state)
+        return Progress(state=state, history=write_history(progress.history, state))
+
+    def stop(self, progress: Progress) -> Progress:
+        """End a run that is still under way."""
+        stop = functools.partial(self.solver._stop, self.problem, progress.state)
+        state = when(is_running(progress.state), stop, progress.state)
         return Progress(state=state, history=write_history(progress.history, state))
 
     def report(self, progress: Progress) -> Result:

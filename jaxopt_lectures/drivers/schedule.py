@@ -1,9 +1,8 @@
 """Chooses how a solve or a batch runs on the hardware at hand, and runs it."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,17 +10,20 @@ import numpy as np
 from jaxopt_lectures.core.each import one_solve
 from jaxopt_lectures.core.records import PyTree, Static
 from jaxopt_lectures.core.result import Result
+from jaxopt_lectures.core.trees import is_traced
 from jaxopt_lectures.drivers.kernel import Footprint, as_one_kernel, footprint
 from jaxopt_lectures.drivers.lanes import abreast, map_each, one_by_one
 from jaxopt_lectures.drivers.loop import Task, run
 from jaxopt_lectures.drivers.threads import in_stretches, stretch_length, usable_cores
 
-T = TypeVar("T")
-
 # Per backend: the most lanes, the entries that their largest arrays may hold together (a CPU's
 # cache, a small part of an accelerator's memory), and the steps between refills.
 _CPU = (32, 2**15, 8)
 _ACCELERATOR = (2**16, 2**26, 8)
+
+# A solver that closes over a traced value, as an optax optimiser may, can be neither made one
+# kernel nor handed to threads.
+_CAPTIVE = Footprint(largest=_CPU[1], fits_kernel=False, calls_host=False)
 
 
 def run_single(task: Task) -> Result:
@@ -38,12 +40,9 @@ def _single(task: Task, platform: str) -> Result:
 def run_batch(task: Task, size: int, lanes: int | None, threads: int | None) -> Result:
     """All `size` solves of `task`. None leaves `lanes` or `threads` to the schedule."""
     platform = _platform(task)
-    if platform != "cpu" or not _is_at_hand(task):
+    if platform != "cpu" or not _is_at_hand(task) or (needs := _footprint(task)) is _CAPTIVE:
         return _stretch(task, np.int32(size), size, lanes, platform)
-    needs = _footprint(task)
-    threads = threads or (
-        1 if needs.calls_host else usable_cores()
-    )  # Python code may mind threads.
+    threads = threads or _threads(needs)
     width = lanes or _width(needs, platform)
     length = stretch_length(size, threads, width)
     return in_stretches(
@@ -66,16 +65,20 @@ def _stretch(task: Task, count: jax.Array, room: int, lanes: int | None, platfor
     return one_by_one(task, count, room, functools.partial(_single, platform=platform))
 
 
-def map_batch(function: Callable[[T], PyTree], batch: T, size: int) -> PyTree:
+def map_batch(function: Any, batch: PyTree, size: int, threads: int | None = None) -> PyTree:
     """`function` of every solve's part of `batch`, in bounded memory. It must be jitted."""
     platform = _platform(batch)
     if platform != "cpu" or not _is_at_hand(batch):
         return map_each(batch, None, function)
-    threads = usable_cores()
+    threads = threads or _threads(_inspect(function.trace(one_solve(batch)).jaxpr))
     length, device = stretch_length(size, threads, 1), _committed_device(batch)
     return in_stretches(
         map_each, batch, (function,), size=size, length=length, threads=threads, device=device
     )
+
+
+def _threads(needs: Footprint) -> int:
+    return 1 if needs.calls_host else usable_cores()  # Python code may mind threads.
 
 
 def _width(needs: Footprint, platform: str) -> int:
@@ -87,7 +90,10 @@ def _width(needs: Footprint, platform: str) -> int:
 
 def _footprint(task: Task) -> Footprint:
     # History is only ever written, so its size does not matter.
-    return _inspect(run.trace(replace(one_solve(task), history=Static(False))).jaxpr)
+    single = replace(one_solve(task), history=Static(False))
+    closed = run.trace(single).jaxpr
+    captures = len(closed.in_avals) > len(jax.tree.leaves(single)) or is_traced(closed.consts)
+    return _CAPTIVE if captures else _inspect(closed)
 
 
 @functools.lru_cache(maxsize=64)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_lectures.core.each import tables_as_arrays
+from jaxopt_lectures.core.each import as_data
 from jaxopt_lectures.core.least_squares import LeastSquares
 from jaxopt_lectures.core.records import PyTree, spec
 from jaxopt_lectures.core.trees import is_traced
@@ -20,24 +20,12 @@ def curve_problem(
     """Residuals (`model(x, t, *args)` − `y`) / `sigma`. The options are `LeastSquares`'s."""
     if not callable(model):
         raise TypeError(f"`model` must be a function, got {model!r}.")
-    t, y, sigma = map(_as_data, (t, y, sigma))
+    t, y, sigma = map(as_data, (t, y, sigma))
     # NaN passes: it marks one fit of a batch as failed.
     if any(not is_traced(leaf) and np.any(leaf <= 0) for leaf in jax.tree.leaves(sigma)):
         raise ValueError("`sigma` must be positive, but it holds zero or a negative number.")
     problem = LeastSquares(Deviation(model, options.get("has_aux", False)), **options)
     return replace(problem, args=(t, y, sigma, *problem.args))
-
-
-def _as_data(data: PyTree) -> PyTree:
-    """Lists of numbers and pandas objects count as arrays."""
-
-    def convert(leaf: Any) -> Any:
-        leaf = leaf.to_numpy() if hasattr(leaf, "to_numpy") else leaf
-        integers = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu"
-        # Without float64, JAX would silently wrap timestamps and the like round to 32 bits.
-        return leaf.astype(float) if integers and np.any(np.abs(leaf) >= 2**31) else leaf
-
-    return jax.tree.map(convert, tables_as_arrays(data))
 
 
 @spec
@@ -47,8 +35,10 @@ class Deviation:
     model: Callable[..., Any]
     has_aux: bool
 
-    def __call__(self, x: PyTree, t: PyTree, y: PyTree, sigma: PyTree, *args: Any) -> PyTree:
-        output = self.model(x, t, *args)
+    def __call__(
+        self, x: PyTree, t: PyTree, y: PyTree, sigma: PyTree, *args: Any, **key: Any
+    ) -> PyTree:
+        output = self.model(x, t, *args, **key)
         curve, aux = output if self.has_aux else (output, None)
         returned, wanted = (str(jax.tree.structure(tree)) for tree in (curve, y))
         if returned != wanted:

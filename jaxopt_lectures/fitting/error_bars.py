@@ -6,23 +6,24 @@ import jax.numpy as jnp
 from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.each import batch_size, one_solve
 from jaxopt_lectures.core.flat import as_start, start_shapes
-from jaxopt_lectures.core.function_problem import FunctionProblem
+from jaxopt_lectures.core.function_problem import FunctionProblem, check_function_problem
 from jaxopt_lectures.core.least_squares import LeastSquares
 from jaxopt_lectures.core.options import check_dense_size
 from jaxopt_lectures.core.records import PyTree, Static
 from jaxopt_lectures.drivers.schedule import map_batch
 from jaxopt_lectures.fitting.linearisation import Misfit
 from jaxopt_lectures.linalg.inverses import inverse_of_curvature, inverse_of_gram
-from jaxopt_lectures.linalg.products import diagonal, norm
-from jaxopt_lectures.linalg.symmetric import detach
+from jaxopt_lectures.linalg.products import diagonal, matmul, norm
+from jaxopt_lectures.linalg.symmetric import detach, either
 
 
 def covariance(problem: FunctionProblem, x: PyTree, absolute_sigma: bool = False) -> jax.Array:
     """The covariance of the minimiser `x`, over its leaves flattened in order.
 
     For least squares it is (JᵀJ)⁻¹ times RSS / (m − n), or with `absolute_sigma` (JᵀJ)⁻¹ alone;
-    otherwise the inverse Hessian. It is zero for a fixed parameter, and infinite for one that the
-    data do not determine. `problem` and `x` may hold `each`, which adds a first axis.
+    otherwise, or with a prior, the inverse Hessian (of the sum, for a `FiniteSum`). It is zero for
+    a fixed parameter, and infinite for one that the data do not determine. `problem` and `x` may
+    hold `each`, which adds a first axis.
     """
     return error_bars(problem, x, absolute_sigma)[1]
 
@@ -36,8 +37,8 @@ def error_bars(
     problem: FunctionProblem, x: PyTree, absolute_sigma: bool
 ) -> tuple[PyTree, jax.Array]:
     """The standard errors and the covariance."""
-    if not isinstance(problem, FunctionProblem):
-        raise TypeError(f"`problem` must be an `Objective` or a `LeastSquares`, got {problem!r}.")
+    check_function_problem(problem)
+    problem.check_start(x, "x")
     size = batch_size({"problem": problem, "x": x})
     inputs = (problem.staged(start_shapes(one_solve(x), "x")), x, Static(bool(absolute_sigma)))
     return _of_one(inputs) if size is None else map_batch(_of_one, inputs, size)
@@ -48,17 +49,24 @@ def _of_one(inputs: tuple[FunctionProblem, PyTree, Static]) -> tuple[PyTree, jax
     problem, x, absolute_sigma = inputs
     x = as_start(x)
     surface = Surface(problem, x)
-    point, fixed = surface.view.ravel(x), jnp.zeros(surface.view.size, bool)
+    point = surface.vector(x)
     check_dense_size("covariance", point, name="x")
     if surface.box is not None:
-        point, fixed = surface.box.clip(point), surface.box.fixed
+        point = surface.box.clip(point)
+    fixed = surface.idle(point)
 
-    if isinstance(problem, LeastSquares):
+    if isinstance(problem, LeastSquares) and not jax.tree.leaves(problem.prior):
         matrix, unknown = _from_jacobian(Misfit(surface), point, fixed, absolute_sigma.value)
     else:
-        matrix, unknown = inverse_of_curvature(detach(surface.hessian(point), fixed))
-    failed = ~jnp.isfinite(problem.value(surface.view.unravel(point))) | jnp.isnan(matrix).any()
-    matrix = jnp.where(_either(fixed), 0, jnp.where(_either(unknown), jnp.inf, matrix))
+        matrix, unknown = inverse_of_curvature(
+            detach(problem._count * surface.hessian(point), fixed)
+        )
+    failed = ~jnp.isfinite(problem.value(surface.parameters(point))) | jnp.isnan(matrix).any()
+    if surface.chart.is_curved:
+        jacobian = surface.parameter_jacobian(point) * ~fixed
+        matrix = matmul(jacobian, matmul(matrix, jacobian.T))
+        fixed, unknown = jnp.all(jacobian == 0, axis=1), jnp.any((jacobian != 0) & unknown, axis=1)
+    matrix = jnp.where(either(fixed), 0, jnp.where(either(unknown), jnp.inf, matrix))
     matrix = jnp.where(failed, jnp.nan, matrix)
     # The guard keeps the square root's derivative finite for a fixed parameter.
     errors = jnp.where(
@@ -79,7 +87,3 @@ def _from_jacobian(
     noise = norm(jnp.where(exact, 1, slope)) / jnp.sqrt(jnp.maximum(freedom, 1) * jnp.mean(weight))
     inverse, unknown = inverse_of_gram(columns / noise.astype(x.dtype))
     return jnp.where(exact, 0, inverse), unknown | (freedom <= 0)
-
-
-def _either(flags: jax.Array) -> jax.Array:
-    return flags[:, None] | flags[None, :]

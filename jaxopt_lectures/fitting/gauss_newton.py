@@ -10,10 +10,15 @@ from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.records import PyTree, spec
 from jaxopt_lectures.core.trees import when
 from jaxopt_lectures.fitting.dense_model import DenseModel
-from jaxopt_lectures.fitting.linearisation import Linearisation, Misfit, check_least_squares
+from jaxopt_lectures.fitting.linearisation import (
+    Linearisation,
+    Misfit,
+    check_least_squares,
+    check_priors,
+)
 from jaxopt_lectures.smooth.descent import LineSearchSolver
 from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
-from jaxopt_lectures.smooth.space import space_of
+from jaxopt_lectures.smooth.terrain import space_of
 
 
 @spec
@@ -26,6 +31,10 @@ class GaussNewton(LineSearchSolver):
 
     def _check(self, problem: Any) -> None:
         check_least_squares(self, problem)
+
+    def _check_surface(self, surface: Surface) -> None:
+        super()._check_surface(surface)
+        check_priors(self, surface)
 
     def _differentiate(self, surface: Surface, x: jax.Array) -> tuple[jax.Array, PyTree, PyTree]:
         return Misfit(surface).linearise(x)

@@ -11,13 +11,18 @@ from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.records import PyTree, record, spec
 from jaxopt_lectures.core.trees import when
 from jaxopt_lectures.fitting.dense_model import DenseModel
-from jaxopt_lectures.fitting.linearisation import Linearisation, Misfit, check_least_squares
+from jaxopt_lectures.fitting.linearisation import (
+    Linearisation,
+    Misfit,
+    check_least_squares,
+    check_priors,
+)
 from jaxopt_lectures.fitting.matrix_free_model import MatrixFreeModel
 from jaxopt_lectures.linalg.products import norm
 from jaxopt_lectures.smooth.descent import DescentSolver
 from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
-from jaxopt_lectures.smooth.space import space_of
 from jaxopt_lectures.smooth.steps.rule import StepRule
+from jaxopt_lectures.smooth.terrain import space_of
 from jaxopt_lectures.smooth.trust_region import RETRY, next_radius
 
 # The largest problem that gets a dense Jacobian unless the user says otherwise.
@@ -77,6 +82,10 @@ class LevenbergMarquardt(DescentSolver):
     def _check(self, problem: Any) -> None:
         check_least_squares(self, problem)
 
+    def _check_surface(self, surface: Surface) -> None:
+        super()._check_surface(surface)
+        check_priors(self, surface)
+
     def _differentiate(self, surface: Surface, x: jax.Array) -> tuple[jax.Array, PyTree, PyTree]:
         misfit, matrix_free = Misfit(surface), self.matrix_free
         if matrix_free is None:
@@ -130,7 +139,7 @@ def _heading(
             model = DenseModel.of(linear, here.x, held, precision.eps)
         units = jnp.maximum(region.units, model.norms)
         # A first step may change x by its own size; from near zero, by a part of the misfit.
-        misfit = jnp.sqrt(2 * here.value).astype(units.dtype)
+        misfit = Misfit(surface).length(here.x, here.value)
         first = jnp.maximum(norm(units * here.x), misfit / 10)
         memory = replace(
             region, units=units, radius=jnp.where(region.radius > 0, region.radius, first)

@@ -33,18 +33,42 @@ class Linearisation:
 
 
 class Misfit:
-    """The residuals of a `LeastSquares` problem as a function of the flat x."""
+    """The residuals of a `LeastSquares` problem, then its Gaussian priors', over the flat view."""
 
     def __init__(self, surface: Surface) -> None:
         assert isinstance(surface.problem, LeastSquares)
         self.problem, self.surface = surface.problem, surface
+        self._prior_rows = 0
+        if self.problem.prior is not None:
+            like = jax.ShapeDtypeStruct((surface.view.size,), surface.view.dtype)
+            rows = jax.eval_shape(
+                lambda x: surface.chart.prior_residuals(surface.parameters(x)), like
+            )
+            self._prior_rows = sum(part.size for part in rows)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self._with_aux(x)[0]
 
     def _with_aux(self, x: jax.Array) -> tuple[jax.Array, tuple[jax.Array, PyTree]]:
-        residuals, aux = self.problem.flat_residuals(self.surface.view.unravel(x))
-        return residuals, (residuals, aux)
+        parameters = self.surface.parameters(x)
+        own, aux = self.problem.flat_residuals(parameters)
+        output = self.problem._with_prior(lambda _: (self.problem.total(own), aux))(parameters)
+        residuals = jnp.concatenate([own, *self.surface.chart.prior_residuals(parameters)])
+        return residuals, (residuals, output)
+
+    def _total(self, residuals: jax.Array) -> jax.Array:
+        own, of_prior = jnp.split(residuals, [residuals.size - self._prior_rows])
+        return self.problem.total(own) + jnp.sum(of_prior**2) / 2
+
+    def length(self, x: jax.Array, value: jax.Array) -> jax.Array:
+        """‖r‖, as the `value` at `x` tells it."""
+        if self._prior_rows:  # Take off the prior's normalising constant.
+            parameters = self.surface.parameters(x)
+            squares = jnp.concatenate(self.surface.chart.prior_residuals(parameters)) ** 2
+            value = (
+                jnp.maximum(value - self.surface.chart.energy(parameters), 0) + squares.sum() / 2
+            )
+        return jnp.sqrt(2 * value).astype(x.dtype)
 
     def count(self, x: jax.Array) -> int:
         return jax.eval_shape(self, x).size
@@ -54,7 +78,7 @@ class Misfit:
         ones = jnp.ones_like(residuals)
         if self.problem.loss is None:
             return residuals, ones
-        slope, curvature = jax.jvp(jax.grad(self.problem.total), (residuals,), (ones,))
+        slope, curvature = jax.jvp(jax.grad(self._total), (residuals,), (ones,))
         secant = slope / jnp.where(residuals == 0, 1, residuals)
         least = jnp.maximum(_LEAST_WEIGHT * secant, jnp.finfo(ones.dtype).tiny)
         return slope, jnp.maximum(curvature, least)
@@ -68,7 +92,7 @@ class Misfit:
                 f"{count * x.size * x.dtype.itemsize / 2**30:,.1f} GiB; the limit is 2**30 "
                 "entries. `LevenbergMarquardt(matrix_free=True)` fits without it."
             )
-        jacobian, (residuals, aux) = self.surface.jacobian(self._with_aux, x, x.size <= count)
+        jacobian, (residuals, output) = self.surface.jacobian(self._with_aux, x, x.size <= count)
         slope, weight = self.influence(residuals)
         root = jnp.sqrt(weight)
         model = Linearisation(
@@ -76,11 +100,7 @@ class Misfit:
             residuals=(slope / root).astype(x.dtype),
             scatter=norm(slope).astype(x.dtype),
         )
-        return (
-            matvec(jacobian.T, slope).astype(x.dtype),
-            (self.problem.total(residuals), aux),
-            model,
-        )
+        return matvec(jacobian.T, slope).astype(x.dtype), output, model
 
 
 def check_least_squares(solver: Any, problem: Any) -> None:
@@ -89,4 +109,12 @@ def check_least_squares(solver: Any, problem: Any) -> None:
             f"`{type(solver).__name__}` needs the residuals, so `problem` must be a "
             f"`LeastSquares`, not a {type(problem).__name__}. For a scalar function use `BFGS`, "
             "`LBFGS` or `Newton`."
+        )
+
+
+def check_priors(solver: Any, surface: Surface) -> None:
+    if not surface.chart.is_gaussian:
+        raise ValueError(
+            f"`{type(solver).__name__}` needs a sum of squares, so it takes only Gaussian priors. "
+            "Use `BFGS` or `LBFGS`."
         )

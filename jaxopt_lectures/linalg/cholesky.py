@@ -1,4 +1,6 @@
-"""Linear systems with a symmetric positive definite matrix."""
+"""Symmetric positive definite matrices: linear systems, factors and determinants."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +18,45 @@ def solve_positive_definite(matrix: jax.Array, rhs: jax.Array) -> tuple[jax.Arra
         solution, pivots = _solve_small(matrix, rhs)
     else:
         solution, pivots = library_call(_solve_large, matrix, rhs)
-    rounding = 4 * len(rhs) ** 0.5 * jnp.finfo(rhs.dtype).eps * diagonal(matrix)
-    return solution, jnp.all(pivots**2 > rounding)  # A negative pivot has become NaN.
+    return solution, is_definite(matrix, pivots)
+
+
+def is_definite(matrix: jax.Array, pivots: jax.Array) -> jax.Array:
+    """Whether the diagonal of A's factor shows it to be positive definite beyond rounding."""
+    rounding = 4 * len(matrix) ** 0.5 * jnp.finfo(matrix.dtype).eps * diagonal(matrix)
+    return jnp.all(pivots**2 > rounding)  # A negative pivot has become NaN.
+
+
+@jax.custom_jvp
+def cholesky(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """L and L⁻¹ for A = LLᵀ in the last two axes. They hold NaN unless A is positive definite."""
+    if matrix.ndim > 2:
+        return jax.vmap(cholesky)(matrix)
+    order = len(matrix)
+    matrix, identity = (matrix + matrix.T) / 2, jnp.eye(order, dtype=matrix.dtype)
+    if order > SMALL_ORDER:
+        return library_call(_factor_large, matrix, identity)
+    table = _eliminate(matrix, identity)
+    return table[:, :order].T, table[:, order:]
+
+
+@cholesky.defjvp
+def _cholesky_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[Any, Any]:
+    lower, inverse = cholesky(*primals)
+    with jax.default_matmul_precision("highest"):
+        whitened = inverse @ (tangents[0] + tangents[0].mT) @ inverse.mT / 2
+        half = (jnp.tril(whitened) + jnp.tril(whitened, -1)) / 2  # L⁻¹ dL.
+        return (lower, inverse), (lower @ half, -half @ inverse)
+
+
+def log_determinant(lower: jax.Array) -> jax.Array:
+    """ln det LLᵀ."""
+    return 2 * jnp.sum(jnp.log(jnp.diagonal(lower, axis1=-2, axis2=-1)), axis=-1)
+
+
+def _factor_large(matrix: jax.Array, identity: jax.Array) -> tuple[jax.Array, jax.Array]:
+    lower = jnp.linalg.cholesky(matrix, symmetrize_input=False)
+    return lower, jax.scipy.linalg.solve_triangular(lower, identity, lower=True)
 
 
 def _solve_large(matrix: jax.Array, rhs: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -25,17 +64,21 @@ def _solve_large(matrix: jax.Array, rhs: jax.Array) -> tuple[jax.Array, jax.Arra
     return jax.scipy.linalg.cho_solve((lower, True), rhs), diagonal(lower)
 
 
-def _solve_small(matrix: jax.Array, rhs: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Factor A = RᵀR row by row, with b as a last column, which leaves R⁻ᵀb there."""
-    order = len(rhs)
-    columns = jnp.arange(order + 1)
+def _eliminate(matrix: jax.Array, rhs: jax.Array) -> jax.Array:
+    """[R | R⁻ᵀB], by factoring A = RᵀR row by row with B alongside."""
+    order = len(matrix)
+    columns = jnp.arange(order + rhs.shape[1])
 
     def eliminate(j: jax.Array, table: jax.Array) -> jax.Array:
         row = get_row(table, j)
         row = jnp.where(columns >= j, row / jnp.sqrt(get_row(row, j)), 0)
         return set_row(table - outer(row[:order], row), j, row)
 
-    table = lax.fori_loop(0, order, eliminate, jnp.concatenate([matrix, rhs[:, None]], axis=1))
+    return lax.fori_loop(0, order, eliminate, jnp.concatenate([matrix, rhs], axis=1))
+
+
+def _solve_small(matrix: jax.Array, rhs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    order, table = len(rhs), _eliminate(matrix, rhs[:, None])
 
     def substitute(done: jax.Array, solution: jax.Array) -> jax.Array:
         j = order - 1 - done

@@ -7,10 +7,15 @@ from jaxopt_lectures.linalg.eigen import eigh
 from jaxopt_lectures.linalg.products import matmul, max_norm, outer
 
 
+def either(flags: jax.Array) -> jax.Array:
+    """The entries of a matrix whose row or column is flagged."""
+    return flags[:, None] | flags[None, :]
+
+
 def detach(matrix: jax.Array, held: jax.Array) -> jax.Array:
     """`matrix` with the rows and columns of the `held` variables taken from the identity."""
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    return jnp.where(held[:, None] | held[None, :], identity, matrix)
+    return jnp.where(either(held), identity, matrix)
 
 
 def equilibrate(matrix: jax.Array) -> jax.Array:

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_lectures.core.derivatives import Surface
+from jaxopt_lectures.core.derivatives import Surface, refuse_kinks
 from jaxopt_lectures.core.flat import as_start
-from jaxopt_lectures.core.function_problem import FunctionProblem
+from jaxopt_lectures.core.function_problem import FunctionProblem, check_function_problem
 from jaxopt_lectures.core.options import check_scalars
 from jaxopt_lectures.core.problem import Multipliers
 from jaxopt_lectures.core.records import PyTree, record, spec
@@ -22,18 +22,23 @@ from jaxopt_lectures.core.status import Status, first_that_holds
 from jaxopt_lectures.core.trees import select
 from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
 from jaxopt_lectures.smooth.planning import Plan, Planner
-from jaxopt_lectures.smooth.space import judge_bent, space_of
+from jaxopt_lectures.smooth.space import judge_bent
 from jaxopt_lectures.smooth.steps.rule import StepRule
 from jaxopt_lectures.smooth.steps.wolfe import WolfeSearch
 from jaxopt_lectures.smooth.stopping import Watch
 from jaxopt_lectures.smooth.survey import Survey
+from jaxopt_lectures.smooth.terrain import multipliers_at, space_of
 from jaxopt_lectures.smooth.trial import describe, measure
 
 
 @record
 class DescentState(State):
-    """Adds the flat `gradient` at x, the method's `memory` and the `plan`."""
+    """Adds the flat `gradient` at x, the method's `memory` and the `plan`.
 
+    Under a transform it keeps the `free` variables too, which x would give back only roughly.
+    """
+
+    free: jax.Array | None
     gradient: jax.Array
     memory: PyTree
     plan: Plan
@@ -45,6 +50,7 @@ class DescentSolver(Method):
 
     # Whether the method sees the Hessian, and so needs no curvature from its moves.
     _second_order: ClassVar[bool] = False
+    _takes_kinks: ClassVar[bool] = False
 
     @property
     @abc.abstractmethod
@@ -64,11 +70,17 @@ class DescentSolver(Method):
         """The heading after `move`. Only its memory counts unless the move was accepted."""
 
     def _check(self, problem: Any) -> None:
-        if not isinstance(problem, FunctionProblem):
-            raise TypeError(
-                f"`problem` must be an `Objective` or a `LeastSquares`, got {problem!r}. Wrap a "
-                "function as `Objective(fun)`."
+        check_function_problem(problem)
+
+    def _check_surface(self, surface: Surface) -> None:
+        name = type(self).__name__
+        if surface.problem.has_key:
+            raise ValueError(
+                f"`{name}` compares values, so it cannot take a function with `has_key`. Use "
+                "`Optax`, or pass one fixed key through `args`."
             )
+        if not self._takes_kinks:
+            refuse_kinks(name, surface)
 
     def _differentiate(self, surface: Surface, x: jax.Array) -> tuple[jax.Array, PyTree, PyTree]:
         """The gradient, `(value, aux)`, and any by-product that the method wants kept."""
@@ -84,28 +96,33 @@ class DescentSolver(Method):
     ) -> DescentState:
         self._check(problem)
         check_scalars("solver", self)
+        problem.check_start(x0, "x0")
         x0 = as_start(x0)
         surface = Surface(problem, x0)
-        space = space_of(surface)
-        here, aux = self._evaluate(surface, space.enter(surface.view.ravel(x0)))
+        self._check_surface(surface)
+        space, curved = space_of(surface), surface.chart.is_curved
+        here, aux = self._evaluate(surface, space.enter(surface.vector(x0)))
         precision = _precision(surface, here)
         watch = Watch.start(here, space.unit(here.x), precision, has_tol=self.tol is not None)
         heading = self._start(surface, here, precision)
         search = self._rule.init(jnp.zeros_like(here.optimality))
         finite = jnp.isfinite(here.value) & _all_finite(here.x) & _all_finite(here.gradient)
         surveys = self.tol is None and self._rule.searches and not self._second_order
+        x = surface.parameters(here.x)
         return DescentState(
-            x=surface.view.unravel(here.x),
+            x=select(finite, x, x0) if curved else x,
+            free=here.x if curved else None,
             value=here.value,
             aux=aux,
             status=first_that_holds(
                 (surface.box is not None and surface.box.is_empty, Status.INFEASIBLE),
                 (here.value == -jnp.inf, Status.UNBOUNDED),
                 (~finite, Status.NOT_FINITE),
+                (space.falls_off(here, here.value), Status.UNBOUNDED),
                 (self._has_converged(here, heading), Status.CONVERGED),
                 (self.max_steps == 0, Status.MAX_STEPS),
             ),
-            optimality=here.optimality,
+            optimality=here.reported_optimality,
             num_steps=jnp.int32(0),
             num_iterations=jnp.int32(0),
             num_evals=jnp.int32(1),
@@ -122,8 +139,7 @@ class DescentSolver(Method):
     def _advance(self, problem: FunctionProblem, state: DescentState) -> DescentState:
         surface = Surface(problem, state.x)
         space, line, watch = space_of(surface), state.plan.line, state.plan.watch
-        origin = space.point(surface.view.ravel(state.x), state.value, state.gradient)
-        origin = replace(origin, optimality=state.optimality)
+        origin = _point(surface, state)
         precision = _precision(surface, origin)
 
         # Try one point, and let the step rule judge it.
@@ -179,18 +195,22 @@ class DescentSolver(Method):
         )
 
         num_steps = state.num_steps + 1
+        converged = accepted & self._has_converged(here, heading)
+        ended = converged | (verdict != Status.RUNNING.value)
         return DescentState(
-            x=surface.view.unravel(here.x),
+            x=surface.parameters(here.x),
+            free=None if state.free is None else here.x,
             value=here.value,
             aux=select(accepted, aux, state.aux),
             status=first_that_holds(
                 ((tried.value == -jnp.inf) & ~probing | ran_away, Status.UNBOUNDED),
-                (accepted & self._has_converged(here, heading), Status.CONVERGED),
+                (ended & space.falls_off(here, watch.first_value), Status.UNBOUNDED),
+                (converged, Status.CONVERGED),
                 (self._rule.has_diverged(line.search, trial) & ~probing, Status.NOT_FINITE),
                 (verdict != Status.RUNNING.value, verdict),
                 (num_steps >= self.max_steps, Status.MAX_STEPS),
             ),
-            optimality=here.optimality,
+            optimality=here.reported_optimality,
             num_steps=num_steps,
             num_iterations=state.num_iterations + accepted,
             num_evals=state.num_evals + 1,
@@ -201,15 +221,25 @@ class DescentSolver(Method):
 
     def _multipliers(self, problem: FunctionProblem, state: DescentState) -> Multipliers:
         surface = Surface(problem, state.x)
-        if surface.box is None:
+        if problem.bounds is None:
             return Multipliers()
-        here = space_of(surface).point(surface.view.ravel(state.x), state.value, state.gradient)
-        push = jnp.where(here.held, state.gradient, 0)
-        lower, upper = (surface.view.unravel(jnp.where(p > 0, p, 0)) for p in (push, -push))
-        return Multipliers(lower=lower, upper=upper)
+        return multipliers_at(surface, _point(surface, state).x, state.gradient)
+
+    def _resume(self, problem: FunctionProblem, state: DescentState, x: PyTree) -> DescentState:
+        """Start anew at `x`, maybe on another function, with what the method has learned."""
+        new, surface = self.init(problem, x), Surface(problem, x)
+        here = _point(surface, new)
+        precision, line, no = _precision(surface, here), new.plan.line, jnp.array(False)
+        plan = replace(new.plan, fresh=state.plan.fresh)
+        move = describe(plan, here, here, measure(line, here, here, precision), no, no, precision)
+        heading = self._steer(surface, here, precision, state.memory, move)
+        planner = Planner(self._rule, space_of(surface), here, precision)
+        onward = planner.aim(heading, state.plan.line.search, plan.watch)
+        resumed = replace(new, memory=heading.memory, plan=replace(plan, line=onward))
+        return select(~state.plan.fresh & onward.descends(), resumed, new)
 
     def _within_tol(self, here: Point) -> jax.Array:
-        return here.optimality <= (0 if self.tol is None else self.tol)
+        return here.reported_optimality <= (0 if self.tol is None else self.tol)
 
     def _has_converged(self, here: Point, heading: Heading) -> jax.Array:
         settled = heading.settled if self.tol is None else False
@@ -238,12 +268,19 @@ class LineSearchSolver(DescentSolver):
         return self.line_search.suited_to(self._wolfe_curvature)
 
 
+def _point(surface: Surface, state: DescentState) -> Point:
+    if state.free is not None:
+        return space_of(surface).point(state.free, state.value, state.gradient)
+    point = space_of(surface).point(surface.view.ravel(state.x), state.value, state.gradient)
+    return replace(point, optimality=state.optimality)
+
+
 def _whole_gradient(point: Point) -> jax.Array:
     return point.gradient if point.whole_gradient is None else point.whole_gradient
 
 
 def _precision(surface: Surface, point: Point) -> Precision:
-    return Precision(max(surface.view.eps, float(jnp.finfo(point.value.dtype).eps)))
+    return Precision.of(surface.view.eps, point.value)
 
 
 def _all_finite(vector: jax.Array) -> jax.Array:

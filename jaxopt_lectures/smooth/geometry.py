@@ -16,6 +16,11 @@ class Precision:
 
     eps: float
 
+    @classmethod
+    def of(cls, eps: float, value: jax.Array) -> "Precision":
+        """That of variables with this `eps`, or of the `value` if it is coarser."""
+        return cls(max(eps, float(jnp.finfo(value.dtype).eps)))
+
     @property
     def least_move(self) -> float:
         """A relative change of x below this is rounding."""
@@ -43,6 +48,7 @@ class Point:
     Attributes:
         held: Within bounds, the variables that they hold. `gradient` is zero for these.
         whole_gradient: Within bounds, the gradient before that.
+        natural_optimality: Under a transform, the optimality of the natural parameters.
         by_product: What a method's own way of evaluating gave besides.
     """
 
@@ -52,7 +58,13 @@ class Point:
     optimality: jax.Array
     held: Any = None
     whole_gradient: Any = None
+    natural_optimality: Any = None
     by_product: PyTree = None
+
+    @property
+    def reported_optimality(self) -> jax.Array:
+        """What `tol` bounds."""
+        return self.optimality if self.natural_optimality is None else self.natural_optimality
 
 
 @record

@@ -16,7 +16,7 @@ from jaxopt_lectures.linalg.products import dot, matvec, max_norm, outer, vecmat
 from jaxopt_lectures.linalg.symmetric import detach, equilibrate
 from jaxopt_lectures.smooth.descent import LineSearchSolver
 from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
-from jaxopt_lectures.smooth.space import space_of
+from jaxopt_lectures.smooth.terrain import space_of
 
 _LONGEST_UNTRUSTED = 10  # In units of |x| + 1: the longest step where H is not positive definite.
 

@@ -15,8 +15,9 @@ from jaxopt_lectures.linalg.products import dot, generic_vector, max_norm
 from jaxopt_lectures.linalg.truncated_cg import truncated_cg
 from jaxopt_lectures.smooth.descent import DescentSolver
 from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
-from jaxopt_lectures.smooth.space import space_of, without
+from jaxopt_lectures.smooth.space import without
 from jaxopt_lectures.smooth.steps.rule import StepRule
+from jaxopt_lectures.smooth.terrain import space_of
 from jaxopt_lectures.smooth.trust_region import RETRY, next_radius
 
 

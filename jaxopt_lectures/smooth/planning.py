@@ -88,8 +88,12 @@ class Planner:
         refine = watch.too_coarse(here, rise, precision) & (step > 8 * precision.probe)
 
         heading = Heading.steepest(here)
+        stranded = self.space.stranded(here, probed)
         if self.rule.searches:
             direction = watch.restart_direction(here, probed)
+            if stranded is not None:  # Alone, or the others' rounding would drown their slope.
+                ashore = jnp.where(stranded, -jnp.sign(here.gradient) * (jnp.abs(here.x) + 1), 0)
+                direction = jnp.where(jnp.any(stranded), ashore, direction)
             # In the gradient's units, as the methods that build on the last direction expect.
             guess = max_norm(direction) / here.optimality
             heading = Heading(direction=direction / guess, guess=guess)
@@ -99,6 +103,7 @@ class Planner:
         converged = within_tol
         if converged is None:
             converged = finite & watch.is_stationary(here, probed, precision)
+            converged &= stranded is None or ~jnp.any(stranded)
         progressing = watch.got_anywhere(here, converged, precision)
         progressing &= ~(converged & watch.has_bottomed_out(here, rise, precision))
         go_on = refine | (progressing & finite & restart.line.descends())

@@ -1,4 +1,4 @@
-"""Where a descent may go: anywhere, or within bounds.
+"""Where a descent may go: anywhere, or within bounds. `terrain` adds transforms and kinks.
 
 Within bounds the search follows the projected path (Bertsekas, 1982). A variable is *held* while
 it lies on a bound that its gradient pushes against, and methods see the gradient of the others.
@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_lectures.core.box import Box
-from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.trees import select
 from jaxopt_lectures.linalg.products import dot, max_norm
 from jaxopt_lectures.smooth.geometry import Heading, Line, Point
@@ -64,10 +63,22 @@ class Space:
         """`solve(held)`, for a method that minimises a model over the variables not held."""
         return solve(None)
 
+    def stranded(self, here: Point, probed: Point) -> jax.Array | None:
+        """The variables whose gradient is small only because a transform is flat there."""
+        return None
+
+    def falls_off(self, here: Point, first_value: jax.Array) -> jax.Array | bool:
+        """Whether the value is still falling at a limit that is not the user's."""
+        return False
+
 
 class BoundedSpace(Space):
     def __init__(self, box: Box) -> None:
         self.box = box
+
+    def _around(self, here: Point) -> Box:
+        """The bounds on a move from `here`."""
+        return self.box
 
     def enter(self, x: jax.Array) -> jax.Array:
         return self.box.clip(x)
@@ -83,12 +94,12 @@ class BoundedSpace(Space):
 
     def along(self, origin: Point, line: Line) -> jax.Array:
         x = super().along(origin, line)
-        return self.box.clip(jnp.where(jnp.isnan(x), origin.x, x))
+        return self._around(origin).clip(jnp.where(jnp.isnan(x), origin.x, x))
 
     def as_travelled(self, origin: Point, tried: Point, line: Line) -> tuple[Point, Line]:
-        s = tried.x - origin.x
+        s, box = tried.x - origin.x, self._around(origin)
         # A variable that stayed on its bound shows no curvature, nor does an infinite slope there.
-        stayed = (s == 0) & ((tried.x <= self.box.lower) | (tried.x >= self.box.upper))
+        stayed = (s == 0) & ((tried.x <= box.lower) | (tried.x >= box.upper) | origin.held)
         silent = stayed | (tried.held & jnp.isinf(tried.whole_gradient))
         gradient = jnp.where(
             silent & (tried.optimality < jnp.inf), origin.gradient, tried.whole_gradient
@@ -103,7 +114,7 @@ class BoundedSpace(Space):
         return replace(tried, gradient=gradient), select(bent, chord, line)
 
     def edge(self, origin: Point, line: Line) -> jax.Array:
-        steps = self.box.room(origin.x, line.direction) / jnp.abs(line.direction)
+        steps = self._around(origin).room(origin.x, line.direction) / jnp.abs(line.direction)
         first, formats = (
             jnp.min(jnp.where(line.direction == 0, jnp.inf, steps)),
             jnp.finfo(steps.dtype),
@@ -111,10 +122,11 @@ class BoundedSpace(Space):
         return jnp.maximum(first * (1 + 4 * formats.eps), formats.tiny)
 
     def allowed(self, here: Point, direction: jax.Array) -> jax.Array:
-        return jnp.where(here.held | self.box.blocks(here.x, direction), 0, direction)
+        return jnp.where(here.held | self._around(here).blocks(here.x, direction), 0, direction)
 
     def inward(self, here: Point, probe: jax.Array) -> jax.Array:
-        ahead, behind = self.box.room(here.x, probe), self.box.room(here.x, -probe)
+        box = self._around(here)
+        ahead, behind = box.room(here.x, probe), box.room(here.x, -probe)
         turn = (ahead < jnp.abs(probe)) & (behind > ahead)
         return jnp.where(here.held, 0, jnp.where(turn, -probe, probe))
 
@@ -132,10 +144,6 @@ class BoundedSpace(Space):
 
         start = (jnp.int32(_MOST_PASSES), here.held, blank)
         return lax.while_loop(lambda carry: carry[0] > 0, again, start)[-1]
-
-
-def space_of(surface: Surface) -> Space:
-    return Space() if surface.box is None else BoundedSpace(surface.box)
 
 
 def without(held: jax.Array | None, vector: jax.Array) -> jax.Array:

@@ -1,0 +1,14 @@
+"""Checks a problem and a point, for the functions that look at the surface there."""
+
+from jaxopt_lectures.core.each import batch_size
+from jaxopt_lectures.core.flat import as_start, start_shapes
+from jaxopt_lectures.core.function_problem import FunctionProblem, check_function_problem
+from jaxopt_lectures.core.records import PyTree
+
+
+def staged_at(problem: FunctionProblem, x: PyTree) -> tuple[FunctionProblem, PyTree]:
+    check_function_problem(problem)
+    if batch_size({"problem": problem, "x": x}) is not None:
+        raise ValueError("`each` has no meaning here. For many points, use `jax.vmap`.")
+    problem.check_start(x, "x")
+    return problem.staged(start_shapes(x, "x")), as_start(x)

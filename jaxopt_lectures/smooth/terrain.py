@@ -1,0 +1,116 @@
+"""The spaces that transforms and Laplace priors make, and the choice among all spaces."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lectures.core.box import Box
+from jaxopt_lectures.core.derivatives import Surface
+from jaxopt_lectures.core.problem import Multipliers
+from jaxopt_lectures.linalg.products import max_norm
+from jaxopt_lectures.smooth.geometry import Line, Point, Precision
+from jaxopt_lectures.smooth.space import BoundedSpace, Space
+
+# A probe changes the gradient by many times its size at a minimum, but only by a tiny part where
+# the transform, not the function, has made it small.
+_UNMOVED = 0.1
+
+
+class CurvedSpace(BoundedSpace):
+    """Free variables, whose gradient vanishes toward the edge of a domain whatever the function's.
+
+    Where descent leads to that edge, a variable is held once it has nothing more to gain. Where it
+    leads away, the variable is *stranded*, and the run has not converged.
+    """
+
+    def __init__(self, surface: Surface) -> None:
+        assert surface.box is not None
+        super().__init__(surface.box)
+        self.surface = surface
+
+    def point(self, x: jax.Array, value: jax.Array, gradient: jax.Array) -> Point:
+        plain = super().point(x, value, gradient)
+        if not self.surface.chart.is_curved:
+            return plain
+        slope, precision = self.surface.slope(x), Precision.of(self.surface.view.eps, value)
+        distance, size = jnp.abs(slope), jnp.abs(gradient)
+        outward = jnp.sign(slope) * gradient > 0
+        # Going all the way to the edge would lower the value by about `size`.
+        spent = outward & (distance < precision.probe) & (size <= precision.eps * jnp.abs(value))
+        held = plain.held | spent
+        natural = size / jnp.where(slope == 0, 1, distance)
+        # Toward the edge: the projected gradient, or that gain if it is larger.
+        projected = jnp.minimum(natural, jnp.maximum(distance, size))
+        return replace(
+            plain,
+            held=held,
+            gradient=jnp.where(held, 0, gradient),
+            optimality=max_norm(jnp.where(held, 0, gradient)),
+            natural_optimality=max_norm(jnp.where(held, 0, jnp.where(outward, projected, natural))),
+        )
+
+    def stranded(self, here: Point, probed: Point) -> jax.Array:
+        inward = jnp.sign(self.surface.slope(here.x)) * here.gradient < 0
+        change = jnp.abs(probed.gradient - here.gradient)
+        return inward & (change < _UNMOVED * jnp.abs(here.gradient))
+
+    def falls_off(self, here: Point, first_value: jax.Array) -> jax.Array:
+        at_limit = (self.surface.slope(here.x) != 0) & self.box.blocks(here.x, -here.whole_gradient)
+        # With a finite slope at the edge, the gradient would have shrunk like exp(−|z|).
+        probe = Precision.of(self.surface.view.eps, here.value).probe
+        slight = probe * (jnp.abs(here.value) + jnp.abs(first_value)) + jnp.exp(-abs(here.x) / 2)
+        return jnp.any(at_limit & (jnp.abs(here.whole_gradient) > slight))
+
+
+class KinkedSpace(CurvedSpace):
+    """A Laplace prior is linear within an orthant, so the orthant bounds each move.
+
+    At zero a variable has the least of its subgradients, and is held if that is zero.
+    """
+
+    kinks: jax.Array
+
+    def __init__(self, surface: Surface) -> None:
+        super().__init__(surface)
+        assert surface.kinks is not None
+        self.kinks = surface.kinks
+
+    def _side(self, here: Point) -> jax.Array:
+        """The sign that each variable with a kink keeps during the next move."""
+        return jnp.sign(jnp.where(here.x == 0, -here.gradient, here.x)) * (self.kinks > 0)
+
+    def _around(self, here: Point) -> Box:
+        side = self._side(here)
+        return Box(
+            jnp.where(side > 0, jnp.maximum(self.box.lower, 0), self.box.lower),
+            jnp.where(side < 0, jnp.minimum(self.box.upper, 0), self.box.upper),
+        )
+
+    def point(self, x: jax.Array, value: jax.Array, gradient: jax.Array) -> Point:
+        found = super().point(x, value, self.surface.least_subgradient(x, gradient))
+        rests = (x == 0) & (self.kinks > 0) & (found.gradient == 0)
+        return replace(found, held=found.held | rests, whole_gradient=gradient)
+
+    def as_travelled(self, origin: Point, tried: Point, line: Line) -> tuple[Point, Line]:
+        arriving = jnp.where(tried.x == 0, self._side(origin) * self.kinks, 0)
+        tried = replace(tried, whole_gradient=tried.whole_gradient + arriving)
+        return super().as_travelled(origin, tried, line)
+
+
+def space_of(surface: Surface) -> Space:
+    if surface.kinks is not None:
+        return KinkedSpace(surface)
+    if surface.chart.is_curved:
+        return CurvedSpace(surface)
+    return Space() if surface.box is None else BoundedSpace(surface.box)
+
+
+def multipliers_at(surface: Surface, x: jax.Array, gradient: jax.Array) -> Multipliers:
+    """Those of the user's bounds, at the flat `x`."""
+    assert surface.box is not None
+    gradient = surface.least_subgradient(x, gradient)
+    pushes = (surface.box.blocks(x, -gradient) | surface.box.fixed) & (surface.slope(x) == 0)
+    push = jnp.where(pushes, gradient, 0)
+    lower, upper = (surface.view.unravel(jnp.where(p > 0, p, 0)) for p in (push, -push))
+    return Multipliers(lower=lower, upper=upper)

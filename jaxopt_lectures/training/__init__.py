@@ -1,0 +1,1 @@
+"""Methods for training code: optax in both directions, and the proximal gradient method."""

@@ -1,0 +1,268 @@
+"""Runs any optax optimiser as a solver."""
+
+from dataclasses import KW_ONLY, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxopt_lectures.core.derivatives import Surface, refuse_kinks
+from jaxopt_lectures.core.each import is_each
+from jaxopt_lectures.core.flat import as_start
+from jaxopt_lectures.core.function_problem import FunctionProblem, check_function_problem
+from jaxopt_lectures.core.options import check_scalars, store_count, store_number
+from jaxopt_lectures.core.problem import Multipliers
+from jaxopt_lectures.core.records import PyTree, Scalar, record, spec
+from jaxopt_lectures.core.solver import Solver, State
+from jaxopt_lectures.core.status import Status, first_that_holds
+from jaxopt_lectures.core.trees import is_key, select, when
+from jaxopt_lectures.smooth.terrain import multipliers_at
+from jaxopt_lectures.training.feed import Feed
+from jaxopt_lectures.training.gauges import all_finite, has_arrived, optimality_of
+from jaxopt_lectures.training.keywords import keywords_for
+
+_DEFAULT_STEPS = 10_000
+
+
+@record
+class OptaxState(State):
+    """Adds `optimizer_state`, and the `gradient` that the next update will use.
+
+    Attributes:
+        free: The free variables, under a transform.
+        seed: Where the shuffles and the function's keys come from.
+    """
+
+    optimizer_state: PyTree
+    gradient: PyTree
+    free: PyTree
+    seed: jax.Array | None
+
+
+@spec
+class Optax(Solver):
+    """One update of an optax optimiser a step, on the full batch or on mini-batches.
+
+    The optimiser sees x as a pytree, and is given `value`, `grad` and `value_fn` for the step's
+    own batch. On mini-batches a running state's `value`, `aux` and `optimality` are those of one
+    batch; a finished state's are those of all the data.
+
+    Attributes:
+        optimizer: An optax transformation; with `hyperparams`, a function that makes one.
+        batch_size: Examples of a `FiniteSum` per step, reshuffled each epoch. None takes all.
+        epochs: Passes over the data, after which the run is `FINISHED`.
+        hyperparams: Keywords for `optimizer`. Their numbers can change without recompiling, and
+            `each` can sweep them.
+        tol: A bound on the full gradient, checked after each epoch.
+        max_steps: By default as many as `epochs` need, or 10,000 without them.
+    """
+
+    optimizer: Any
+    batch_size: int | None = None
+    epochs: int | None = None
+    hyperparams: dict[str, Any] | None = None
+    _: KW_ONLY
+    tol: Scalar | None = None
+    max_steps: int | None = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self.hyperparams is None:
+            if not _is_transformation(self.optimizer):
+                raise TypeError(
+                    "`optimizer` must be an optax transformation, such as `optax.adam(1e-3)`, or "
+                    f"a function that makes one from `hyperparams`; got {self.optimizer!r}."
+                )
+        elif not (isinstance(self.hyperparams, dict) or is_each(self.hyperparams)):
+            raise TypeError(f"`hyperparams` must be a dict of keywords, got {self.hyperparams!r}.")
+        elif not callable(self.optimizer):
+            raise TypeError(
+                "With `hyperparams`, `optimizer` must be the function that makes the "
+                "transformation: `optax.adam`, not `optax.adam(1e-3)`."
+            )
+        for name, least in (("batch_size", 1), ("epochs", 0), ("max_steps", 0)):
+            if getattr(self, name) is not None:
+                store_count(self, name, least)
+        if self.tol is not None:
+            store_number(self, "tol", 0, low_allowed=True)
+
+    @property
+    def _transformation(self) -> Any:
+        return self.optimizer if self.hyperparams is None else self.optimizer(**self.hyperparams)
+
+    @property
+    def _batch_sizes(self) -> tuple[int, ...]:
+        return () if self.batch_size is None else (self.batch_size,)
+
+    def _course(self, problem: FunctionProblem) -> int | None:
+        """The steps that `epochs` call for."""
+        if self.epochs is None:
+            return None
+        return self.epochs * Feed(problem, self.batch_size).steps_per_epoch
+
+    def _budget(self, problem: FunctionProblem) -> int:
+        limits = [steps for steps in (self._course(problem), self.max_steps) if steps is not None]
+        if (budget := min(limits, default=_DEFAULT_STEPS)) >= 2**31:
+            raise ValueError(f"`epochs` call for {budget:,} steps; the limit is 2**31 − 1.")
+        return budget
+
+    def init(
+        self, problem: FunctionProblem, x0: PyTree, key: jax.Array | None = None
+    ) -> OptaxState:
+        check_function_problem(problem)
+        check_scalars("solver", self)
+        problem.check_start(x0, "x0")
+        x0 = as_start(x0)
+        surface, feed = Surface(problem, x0), Feed(problem, self.batch_size)
+        refuse_kinks("Optax", surface)
+        z, seed, zero = _within(surface, surface.chart.free(x0)), feed.seed(key), jnp.int32(0)
+        gradient, (value, aux) = feed.measure(lambda t: surface.tree_gradient(t, z), seed, zero)
+        finite = jnp.isfinite(value) & all_finite(z)
+        state = OptaxState(
+            x=select(finite, surface.chart.natural(z), x0),
+            value=value,
+            aux=aux,
+            status=first_that_holds(
+                (surface.box is not None and surface.box.is_empty, Status.INFEASIBLE),
+                (value == -jnp.inf, Status.UNBOUNDED),
+                (~finite, Status.NOT_FINITE),
+            ),
+            optimality=optimality_of(surface, z, value, gradient),
+            num_steps=zero,
+            num_iterations=zero,
+            num_evals=zero + 1,
+            optimizer_state=jax.tree.map(_strongly_typed, self._transformation.init(z)),
+            gradient=gradient,
+            free=z if surface.chart.is_curved else None,
+            seed=seed,
+        )
+        if feed.in_batches and self._budget(problem) > 0:
+            return state
+        return self._judge(surface, feed, state, before=None)
+
+    def _advance(self, problem: FunctionProblem, state: OptaxState) -> OptaxState:
+        surface, feed = Surface(problem, state.x), Feed(problem, self.batch_size)
+        before, seed, steps = _free(state), state.seed, state.num_steps + 1
+
+        # Optax's line searches refuse any keyword of `update` that `value_fn` does not name.
+        def value_fn(z: PyTree, obj_fn: Any = None, grad_fn: Any = None) -> jax.Array:
+            x = surface.chart.natural(_within(surface, z))
+            return feed.measure(lambda term: term(x)[0], seed, state.num_steps)
+
+        def grad_fn(z: PyTree, _: Any = None) -> PyTree:
+            z = _within(surface, z)
+            return feed.measure(lambda t: surface.tree_gradient(t, z)[0], seed, state.num_steps)
+
+        update = self._transformation.update
+        offer = {"value": state.value, "grad": state.gradient, "value_fn": value_fn}
+        offer |= {"obj_fn": value_fn, "grad_fn": grad_fn}  # For Sophia, and for SAM.
+        updates, optimizer_state = update(
+            state.gradient, state.optimizer_state, before, **keywords_for(update, offer)
+        )
+        z = _within(surface, optax.apply_updates(before, updates))
+        gradient, (value, aux) = feed.measure(lambda t: surface.tree_gradient(t, z), seed, steps)
+
+        # A NaN gradient is left to the optimiser, which may mend it; if not, the next z shows it.
+        finite = jnp.isfinite(value) & all_finite(z)
+        optimality = optimality_of(surface, z, value, gradient)
+        status = first_that_holds(
+            (value == -jnp.inf, Status.UNBOUNDED), (~finite, Status.NOT_FINITE)
+        )
+        z, value, aux, optimality = select(
+            finite, (z, value, aux, optimality), (before, state.value, state.aux, state.optimality)
+        )
+        state = OptaxState(
+            x=surface.chart.natural(z),
+            value=value,
+            aux=aux,
+            status=status,
+            optimality=optimality,
+            num_steps=steps,
+            num_iterations=state.num_iterations + finite,
+            num_evals=state.num_evals + 1,
+            optimizer_state=jax.tree.map(_typed_like, optimizer_state, state.optimizer_state),
+            gradient=gradient,
+            free=None if state.free is None else z,
+            seed=seed,
+        )
+        return self._judge(surface, feed, state, before)
+
+    def _judge(self, surface: Surface, feed: Feed, state: OptaxState, before: PyTree) -> OptaxState:
+        """`state`, ended if it is due to end. `before` holds the free variables a step ago."""
+        steps, budget = state.num_steps, self._budget(surface.problem)
+        failed, spent = state.status != Status.RUNNING.value, steps >= budget
+        converged: Any = False
+        if feed.in_batches:
+            due = failed | spent
+            if self.tol is not None:
+                due |= steps % feed.steps_per_epoch == 0
+            state = self._on_all_data(surface, feed, state, due)
+            converged = due & (self.tol is not None and state.optimality <= self.tol)
+        elif self.tol is not None:
+            converged = state.optimality <= self.tol
+        elif self.epochs is None and not feed.is_random:
+            converged, probes = has_arrived(surface, state, _free(state), state.gradient, before)
+            state = replace(state, num_evals=state.num_evals + probes)
+        planned = budget == self._course(surface.problem)
+        status = first_that_holds(
+            (failed, state.status),
+            (~jnp.isfinite(state.value), Status.NOT_FINITE),
+            (converged, Status.CONVERGED),
+            (spent, Status.FINISHED if planned else Status.MAX_STEPS),
+        )
+        return replace(state, status=status)
+
+    def _on_all_data(
+        self, surface: Surface, feed: Feed, state: OptaxState, due: jax.Array
+    ) -> OptaxState:
+        """If `due`, `state` with the outputs of all the data in place of one batch's."""
+        z = _free(state)
+
+        def evaluate() -> tuple[Any, ...]:
+            key = feed.noise(state.seed, state.num_steps)
+            gradient, (value, aux) = surface.problem._average(
+                lambda term: surface.tree_gradient(term, z), key
+            )
+            return value, aux, optimality_of(surface, z, value, gradient)
+
+        value, aux, optimality = when(due, evaluate, (state.value, state.aux, state.optimality))
+        evals = state.num_evals + due
+        return replace(state, value=value, aux=aux, optimality=optimality, num_evals=evals)
+
+    def _stop(self, problem: FunctionProblem, state: OptaxState) -> OptaxState:
+        if (feed := Feed(problem, self.batch_size)).in_batches:
+            state = self._on_all_data(Surface(problem, state.x), feed, state, jnp.array(True))
+        return super()._stop(problem, state)
+
+    def _multipliers(self, problem: FunctionProblem, state: OptaxState) -> Multipliers:
+        if problem.bounds is None:
+            return Multipliers()
+        surface = Surface(problem, state.x)
+        z = surface.view.ravel(_free(state))
+        return multipliers_at(surface, z, surface.gradient(z))
+
+
+def _is_transformation(optimizer: Any) -> bool:
+    return hasattr(optimizer, "init") and hasattr(optimizer, "update")
+
+
+def _free(state: OptaxState) -> PyTree:
+    return state.x if state.free is None else state.free
+
+
+def _within(surface: Surface, z: PyTree) -> PyTree:
+    if surface.box is None:
+        return z
+    flat, box = surface.view.ravel(z), surface.box
+    # Unlike `clip`, this keeps the whole derivative on a bound, for an optimiser's own search.
+    inside = jnp.where(flat < box.lower, box.lower, jnp.where(flat > box.upper, box.upper, flat))
+    return surface.view.unravel(inside)
+
+
+def _strongly_typed(leaf: Any) -> jax.Array:
+    return _typed_like(leaf, jnp.asarray(leaf))
+
+
+def _typed_like(leaf: Any, model: jax.Array) -> jax.Array:
+    """Undo the promotion that a float64 hyperparameter or value causes in a float32 run."""
+    return leaf if is_key(leaf) else jnp.asarray(leaf).astype(model.dtype)

@@ -1,0 +1,5 @@
+"""Reparametrisations for `transform=`, which keep x inside a domain."""
+
+from jaxopt_lectures.core.transforms import Interval, Positive, PositiveDefinite, Simplex
+
+__all__ = ["Interval", "Positive", "PositiveDefinite", "Simplex"]
