@@ -8,6 +8,7 @@ NEEDS = {
     "multistart": ["optimistix"],
     "large_problem": ["optimistix"],
     "batch_fit": ["optimistix"],
+    "training": [],
     "nist": [],
     "cutest": ["sif2jax"],
 }

@@ -5,7 +5,11 @@ import re
 import runpy
 
 import jax
+import numpy as np
 import pytest
+from scipy import stats
+
+from tests.helpers import assert_close
 
 AS_RELEASED = True
 ROOT = pathlib.Path(__file__).parent.parent
@@ -47,3 +51,26 @@ def test_decay_maps_have_honest_error_bars(tmp_path):
 def test_the_tuned_ridge_is_the_best_on_a_grid():
     tuned, on_grid = example("tune_ridge")()
     assert tuned == pytest.approx(on_grid, rel=0.01)
+
+
+def test_the_flax_classifier_stops_early_and_is_accurate():
+    # Flax's newest release does not always import on JAX's newest.
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
+    with jax.enable_x64(False):
+        accuracy, epochs = example("digits_with_flax")()
+    assert accuracy >= 0.96 and epochs < 500
+
+
+def test_lbfgs_polishes_what_adam_found():
+    after_adam, polished = example("adam_then_lbfgs")()
+    assert polished < after_adam / 100 < 1e-3
+
+
+def test_the_rain_model_matches_its_closed_forms():
+    rain = runpy.run_path(str(ROOT / "examples" / "rain.py"))
+    (X, y), noise, tomorrow = rain["simulate"](), rain["NOISE"], rain["TOMORROW"]
+    covariance = np.linalg.inv(X.T @ X / noise**2 + np.eye(2) / rain["PRIOR_SCALE"] ** 2)
+    mode, found = covariance @ X.T @ y / noise**2, rain["main"]()
+    spread = np.sqrt(noise**2 + tomorrow @ covariance @ tomorrow)
+    assert_close((found["likeliest"], found["mode"]), (np.linalg.lstsq(X, y)[0], mode))
+    assert found["chance"] == pytest.approx(stats.norm.sf(0.5, tomorrow @ mode, spread), abs=0.005)

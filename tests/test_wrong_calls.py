@@ -4,6 +4,7 @@ import re
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxopt_lectures as jl
@@ -11,6 +12,8 @@ from tests.helpers import bowl
 
 X = np.zeros(2)
 PROBLEM = jl.Objective(bowl)
+SUM, SGD = jl.FiniteSum(bowl, np.ones(4)), optax.sgd(0.1)
+LASSO, POSITIVE = jl.priors.Laplace(1), jl.transforms.Positive()
 
 WRONG = [
     (lambda: jl.minimize(lambda x: x, X), "`fun` must return a scalar, but it returned an array"),
@@ -60,6 +63,26 @@ WRONG = [
     (lambda: jl.WolfeSearch(decrease=0.3, curvature=0.2), "`curvature` must lie in (0.3, 1)"),
     (lambda: jl.Chain(), "at least one solver"),
     (lambda: jl.Chain(jl.BFGS(), bowl), "Stage 1 of `Chain`"),
+    (lambda: jl.solve(jl.FiniteSum(bowl, (X, np.ones(3))), X), "`data[0]` has 2, `data[1]` has 3"),
+    (lambda: jl.solve(jl.FiniteSum(bowl, np.ones(0)), X), "`data` holds no examples"),
+    (lambda: jl.solve(jl.FiniteSum(bowl, np.ones(4), batched=True), X), "the mean over the batch"),
+    (lambda: jl.solve(SUM, X, jl.Optax(SGD, 2)), "`key` is needed, because batches are shuffled"),
+    (lambda: jl.minimize(lambda x, key: x, 1, has_key=True), "`key` is needed, because the"),
+    (lambda: jl.minimize(lambda x, key: x, 1, jl.BFGS(), has_key=True), "Use `Optax`"),
+    (lambda: jl.solve(PROBLEM, X, jl.Optax(SGD, 2)), "must be a `FiniteSum`"),
+    (lambda: jl.solve(PROBLEM, X, SGD), "Wrap an optax optimiser"),
+    (lambda: jl.Optax(optax.sgd), "`optimizer` must be an optax transformation"),
+    (lambda: jl.Optax(SGD, hyperparams={}), "not `optax.adam(1e-3)`"),
+    (lambda: jl.as_optax(jl.GaussNewton()), "`solver` must be a smooth solver"),
+    (lambda: jl.solve(PROBLEM, X, callback_every=2), "without a `callback`"),
+    (lambda: jl.minimize(bowl, X, jl.BFGS(), prior=LASSO), "Use `ProximalGradient`"),
+    (lambda: jl.minimize(bowl, X, prior={"w": LASSO}), "follow the structure of the start"),
+    (lambda: jl.minimize(bowl, X, prior=POSITIVE), "an object from `jl.priors`"),
+    (lambda: jl.priors.Gaussian(0), "`scale` must exceed 0"),
+    (lambda: jl.minimize(bowl, X, transform=POSITIVE), "`x0` must be positive"),
+    (lambda: jl.minimize(bowl, X + 1, prior=jl.priors.Dirichlet(2)), "sum to one"),
+    (lambda: jl.minimize(bowl, X, prior=jl.priors.Wishart(3, 1)), "must be a square matrix"),
+    (lambda: jl.transforms.Interval(1, 0), "`lower` below `upper`"),
 ]
 
 

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import KW_ONLY
-from typing import Any, ClassVar, TypeVar
+from dataclasses import KW_ONLY, replace
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jaxopt_lectures.core.function_problem import FunctionProblem, Term
 from jaxopt_lectures.core.objective import as_real_scalar
 from jaxopt_lectures.core.options import store_count
 from jaxopt_lectures.core.prefix import leaf_names
+from jaxopt_lectures.core.problem import BatchSizes
 from jaxopt_lectures.core.records import PyTree, spec
 from jaxopt_lectures.core.staging import StagedFunction, stage
 from jaxopt_lectures.core.trees import blank
@@ -127,7 +128,13 @@ class FiniteSum(FunctionProblem):
             total = _add(total, share(count - rest, rest))
         return jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), total, shapes)
 
-    def _staged_function(self, x: PyTree, batch_sizes: tuple[int, ...]) -> Callable[..., Any]:
+    def staged(self, x: PyTree, batch_sizes: BatchSizes = (None,)) -> Self:
+        if self.block_size is None and None not in batch_sizes:
+            # That many are known to fit in memory, and need no trace of their own.
+            return replace(self, block_size=batch_sizes[0]).staged(x, batch_sizes)
+        return super().staged(x, batch_sizes)
+
+    def _staged_function(self, x: PyTree, batch_sizes: BatchSizes) -> Callable[..., Any]:
         count, data = self._count, one_solve(self.data)
 
         def for_batch(*length: int) -> StagedFunction:
@@ -141,7 +148,7 @@ class FiniteSum(FunctionProblem):
 
         if not self.batched:
             return for_batch()
-        sizes = [min(size, count) for size in (self._block, *batch_sizes)]
+        sizes = [min(size, count) for size in (self._block, *batch_sizes) if size]
         staged = {size: for_batch(size) for size in {*sizes, *(count % s for s in sizes)} - {0}}
         outputs = [jax.tree.leaves(one.program.output) for one in staged.values()]
         if self.has_aux and len({tuple(leaf.shape for leaf in out) for out in outputs}) > 1:

@@ -16,7 +16,7 @@ from jaxopt_lectures.core.flat import start_shapes
 from jaxopt_lectures.core.options import check_choice
 from jaxopt_lectures.core.prefix import check_prefix
 from jaxopt_lectures.core.priors import Prior
-from jaxopt_lectures.core.problem import Conditions, Problem, Solution
+from jaxopt_lectures.core.problem import BatchSizes, Conditions, Problem, Solution
 from jaxopt_lectures.core.records import PyTree, spec
 from jaxopt_lectures.core.staging import stage
 from jaxopt_lectures.core.starts import starts_within
@@ -120,14 +120,14 @@ class FunctionProblem(Problem):
             )
         return output[0], jax.tree.map(jnp.asarray, output[1])
 
-    def staged(self, x: PyTree, batch_sizes: tuple[int, ...] = ()) -> Self:
+    def staged(self, x: PyTree, batch_sizes: BatchSizes = (None,)) -> Self:
         if self.bounds is not None:
             self.bounds.per_leaf(x)  # Checks their values, while these can still be seen.
         Chart(one_solve(self), x)  # Likewise.
         staged: dict[str, Any] = {self._function_name: self._staged_function(x, batch_sizes)}
         return dataclasses.replace(self, **staged)
 
-    def _staged_function(self, x: PyTree, batch_sizes: tuple[int, ...]) -> Callable[..., Any]:
+    def _staged_function(self, x: PyTree, batch_sizes: BatchSizes) -> Callable[..., Any]:
         function, args = self._function_and_args()
         return stage(function, x, *args, **self._keywords(None))
 

@@ -4,12 +4,15 @@ from typing import Any
 
 import jax
 
+from jaxopt_lectures.core.priors import Prior
 from jaxopt_lectures.core.records import PyTree
+from jaxopt_lectures.core.transforms import Transform
 
 
 def check_prefix(name: str, prefix: PyTree, kind: type) -> None:
     """Require every leaf of `prefix` to be a `kind`."""
-    for path, node in jax.tree.leaves_with_path(prefix, is_leaf=lambda n: isinstance(n, kind)):
+    whole = Prior | Transform  # Either may hold no leaf, and so slip through.
+    for path, node in jax.tree.leaves_with_path(prefix, is_leaf=lambda n: isinstance(n, whole)):
         if not isinstance(node, kind):
             raise TypeError(
                 f"`{name}{jax.tree_util.keystr(path)}` must be None or an object from "

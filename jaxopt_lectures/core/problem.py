@@ -7,6 +7,8 @@ import jax
 
 from jaxopt_lectures.core.records import PyTree, record
 
+BatchSizes = tuple[int | None, ...]  # How many examples a solver takes at a time; None for all.
+
 
 @record
 class Multipliers:
@@ -64,7 +66,7 @@ class Problem(abc.ABC):
         """The number being minimised, and the extra output (or None), at `x`."""
 
     @abc.abstractmethod
-    def staged(self, x: PyTree, batch_sizes: tuple[int, ...] = ()) -> Self:
+    def staged(self, x: PyTree, batch_sizes: BatchSizes = (None,)) -> Self:
         """This problem with its functions traced for points shaped like `x` (see `staging`), and
         for mini-batches of these sizes."""
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_lectures.core.options import store_count, store_number
-from jaxopt_lectures.core.problem import Multipliers
+from jaxopt_lectures.core.problem import BatchSizes, Multipliers
 from jaxopt_lectures.core.records import PyTree, Scalar, record, spec
 from jaxopt_lectures.core.status import Status
 
@@ -71,9 +71,8 @@ class Solver(abc.ABC):
         return self.max_steps
 
     @property
-    def _batch_sizes(self) -> tuple[int, ...]:
-        """The sizes of the mini-batches that this solver draws."""
-        return ()
+    def _batch_sizes(self) -> BatchSizes:
+        return (None,)
 
     def _stop(self, problem: Any, state: Any) -> Any:
         """End a run early, at the user's wish."""

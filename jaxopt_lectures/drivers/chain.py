@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_lectures.core.each import Each
-from jaxopt_lectures.core.problem import Multipliers
+from jaxopt_lectures.core.problem import BatchSizes, Multipliers
 from jaxopt_lectures.core.records import PyTree, record, spec
 from jaxopt_lectures.core.result import Result
 from jaxopt_lectures.core.solver import Solver, State, common_fields, is_running
@@ -60,7 +60,7 @@ class Chain(Solver):
         return sum(stage._budget(problem) for stage in self.stages)
 
     @property
-    def _batch_sizes(self) -> tuple[int, ...]:
+    def _batch_sizes(self) -> BatchSizes:
         return tuple(size for stage in self.stages for size in stage._batch_sizes)
 
     def init(self, problem: Any, x0: PyTree, key: jax.Array | None = None) -> ChainState:

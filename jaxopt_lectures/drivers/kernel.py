@@ -32,7 +32,7 @@ _ARITHMETIC = """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt
     is_finite le lgamma log log1p logistic lt max min mul ne neg nextafter not one_minus_square or
     pow real rem round rsqrt shift_left shift_right_arithmetic shift_right_logical sign sin sinh
     sqrt square sub tan tanh xor"""
-_REDUCTIONS = """argmax argmin cumsum cumprod cummax cummin dot_general reduce_and reduce_max
+_REDUCTIONS = """argmax argmin cumsum cumprod cummax cummin dot_general reduce reduce_and reduce_max
     reduce_min reduce_or reduce_prod reduce_sum"""
 _SAFE = frozenset(f"{_CONTROL} {_MOVES} {_ARITHMETIC} {_REDUCTIONS}".split())
 

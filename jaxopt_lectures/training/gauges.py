@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.records import PyTree
@@ -17,22 +19,36 @@ from jaxopt_lectures.smooth.terrain import space_of
 _PROBE_EVERY = 8  # Steps. An optimiser may stand still for long, as at the end of a schedule.
 
 
-def all_finite(tree: PyTree) -> jax.Array:
-    return functools.reduce(
-        jnp.logical_and, [jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(tree)]
-    )
-
-
-def optimality_of(surface: Surface, z: PyTree, value: jax.Array, gradient: PyTree) -> jax.Array:
+def gauge(
+    surface: Surface, z: PyTree, value: jax.Array, gradient: PyTree
+) -> tuple[jax.Array, jax.Array]:
+    """Whether `z` and its `value` are finite, and the optimality."""
     view = surface.view
+    pairs = map(_largest_entries, jax.tree.leaves(z), jax.tree.leaves(gradient))
+    size, optimality = (
+        functools.reduce(jnp.maximum, sizes).astype(view.dtype)
+        for sizes in zip(*pairs, strict=True)
+    )
     if surface.box is not None:
         point = space_of(surface).point(view.ravel(z), value, view.ravel(gradient))
-        return point.reported_optimality
+        optimality = point.reported_optimality
+    return jnp.isfinite(value) & jnp.isfinite(size), optimality
+
+
+def _largest_entries(*arrays: jax.Array) -> list[jax.Array]:
+    """Each of several like arrays' largest real or imaginary part in size, or its NaN.
+
+    This runs at every step, so it is one pass: XLA's CPU compiler splits a plain reduction into
+    three, and vectorises a maximum only over integers. Sizes order as their bits do.
+    """
     sizes = [
-        jnp.max(jnp.maximum(abs(leaf.real), abs(leaf.imag)), initial=0).astype(view.dtype)
-        for leaf in jax.tree.leaves(gradient)
+        jnp.maximum(abs(a.real), abs(a.imag)) if jnp.iscomplexobj(a) else abs(a) for a in arrays
     ]
-    return functools.reduce(jnp.maximum, sizes)
+    dtype = sizes[0].dtype
+    bits = [lax.stop_gradient(size).ravel().view(f"uint{8 * dtype.itemsize}") for size in sizes]
+    zeros = [np.zeros((), bits[0].dtype)] * len(bits)
+    largest = lax.reduce(bits, zeros, lambda a, b: list(map(lax.max, a, b)), [0])
+    return [entry.view(dtype) for entry in largest]
 
 
 def has_arrived(

@@ -12,14 +12,14 @@ from jaxopt_lectures.core.each import is_each
 from jaxopt_lectures.core.flat import as_start
 from jaxopt_lectures.core.function_problem import FunctionProblem, check_function_problem
 from jaxopt_lectures.core.options import check_scalars, store_count, store_number
-from jaxopt_lectures.core.problem import Multipliers
+from jaxopt_lectures.core.problem import BatchSizes, Multipliers
 from jaxopt_lectures.core.records import PyTree, Scalar, record, spec
 from jaxopt_lectures.core.solver import Solver, State
 from jaxopt_lectures.core.status import Status, first_that_holds
 from jaxopt_lectures.core.trees import is_key, select, when
 from jaxopt_lectures.smooth.terrain import multipliers_at
 from jaxopt_lectures.training.feed import Feed
-from jaxopt_lectures.training.gauges import all_finite, has_arrived, optimality_of
+from jaxopt_lectures.training.gauges import gauge, has_arrived
 from jaxopt_lectures.training.keywords import keywords_for
 
 _DEFAULT_STEPS = 10_000
@@ -46,7 +46,7 @@ class Optax(Solver):
 
     The optimiser sees x as a pytree, and is given `value`, `grad` and `value_fn` for the step's
     own batch. On mini-batches a running state's `value`, `aux` and `optimality` are those of one
-    batch; a finished state's are those of all the data.
+    batch. A finished state's are those of all the data; `optimality` only if there is a `tol`.
 
     Attributes:
         optimizer: An optax transformation; with `hyperparams`, a function that makes one.
@@ -91,8 +91,8 @@ class Optax(Solver):
         return self.optimizer if self.hyperparams is None else self.optimizer(**self.hyperparams)
 
     @property
-    def _batch_sizes(self) -> tuple[int, ...]:
-        return () if self.batch_size is None else (self.batch_size,)
+    def _batch_sizes(self) -> BatchSizes:
+        return (self.batch_size,)
 
     def _course(self, problem: FunctionProblem) -> int | None:
         """The steps that `epochs` call for."""
@@ -117,7 +117,7 @@ class Optax(Solver):
         refuse_kinks("Optax", surface)
         z, seed, zero = _within(surface, surface.chart.free(x0)), feed.seed(key), jnp.int32(0)
         gradient, (value, aux) = feed.measure(lambda t: surface.tree_gradient(t, z), seed, zero)
-        finite = jnp.isfinite(value) & all_finite(z)
+        finite, optimality = gauge(surface, z, value, gradient)
         state = OptaxState(
             x=select(finite, surface.chart.natural(z), x0),
             value=value,
@@ -127,7 +127,7 @@ class Optax(Solver):
                 (value == -jnp.inf, Status.UNBOUNDED),
                 (~finite, Status.NOT_FINITE),
             ),
-            optimality=optimality_of(surface, z, value, gradient),
+            optimality=optimality,
             num_steps=zero,
             num_iterations=zero,
             num_evals=zero + 1,
@@ -146,11 +146,11 @@ class Optax(Solver):
 
         # Optax's line searches refuse any keyword of `update` that `value_fn` does not name.
         def value_fn(z: PyTree, obj_fn: Any = None, grad_fn: Any = None) -> jax.Array:
-            x = surface.chart.natural(_within(surface, z))
+            x = surface.chart.natural(_within(surface, jax.tree.map(_typed_like, z, before)))
             return feed.measure(lambda term: term(x)[0], seed, state.num_steps)
 
         def grad_fn(z: PyTree, _: Any = None) -> PyTree:
-            z = _within(surface, z)
+            z = _within(surface, jax.tree.map(_typed_like, z, before))
             return feed.measure(lambda t: surface.tree_gradient(t, z)[0], seed, state.num_steps)
 
         update = self._transformation.update
@@ -163,8 +163,7 @@ class Optax(Solver):
         gradient, (value, aux) = feed.measure(lambda t: surface.tree_gradient(t, z), seed, steps)
 
         # A NaN gradient is left to the optimiser, which may mend it; if not, the next z shows it.
-        finite = jnp.isfinite(value) & all_finite(z)
-        optimality = optimality_of(surface, z, value, gradient)
+        finite, optimality = gauge(surface, z, value, gradient)
         status = first_that_holds(
             (value == -jnp.inf, Status.UNBOUNDED), (~finite, Status.NOT_FINITE)
         )
@@ -220,10 +219,12 @@ class Optax(Solver):
 
         def evaluate() -> tuple[Any, ...]:
             key = feed.noise(state.seed, state.num_steps)
+            if self.tol is None:  # The gradient would cost most of another epoch.
+                return *surface.problem.evaluate(state.x, key), state.optimality
             gradient, (value, aux) = surface.problem._average(
                 lambda term: surface.tree_gradient(term, z), key
             )
-            return value, aux, optimality_of(surface, z, value, gradient)
+            return value, aux, gauge(surface, z, value, gradient)[1]
 
         value, aux, optimality = when(due, evaluate, (state.value, state.aux, state.optimality))
         evals = state.num_evals + due
