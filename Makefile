@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all lint bench
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/logistic_regression.py
@@ -11,6 +11,9 @@ demo: $(VENV)/.has-examples
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+
+test-all: $(VENV)/.has-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal --all
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

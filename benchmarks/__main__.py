@@ -9,7 +9,9 @@ NEEDS = {
     "large_problem": ["optimistix"],
     "batch_fit": ["optimistix"],
     "training": [],
+    "batch_qp": ["qpax"],
     "nist": [],
+    "programs": ["highspy", "clarabel"],
     "cutest": ["sif2jax"],
 }
 

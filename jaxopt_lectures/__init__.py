@@ -2,6 +2,10 @@
 
 from jaxopt_lectures import losses, priors, rules, transforms
 from jaxopt_lectures.api import curve_fit, least_squares, minimize, multistart, solve, solve_batch
+from jaxopt_lectures.conic.files.reader import read_problem
+from jaxopt_lectures.conic.interior_point import InteriorPoint
+from jaxopt_lectures.conic.quadratic import LinearProgram, QuadraticProgram
+from jaxopt_lectures.conic.semidefinite import SemidefiniteProgram
 from jaxopt_lectures.core.bounds import Bounds
 from jaxopt_lectures.core.each import each
 from jaxopt_lectures.core.finite_sum import FiniteSum
@@ -52,8 +56,10 @@ __all__ = [
     "FixedStep",
     "GaussNewton",
     "GradientDescent",
+    "InteriorPoint",
     "LeastSquares",
     "LevenbergMarquardt",
+    "LinearProgram",
     "MemorylessBFGS",
     "MultistartResult",
     "Newton",
@@ -62,7 +68,9 @@ __all__ = [
     "Optax",
     "Posterior",
     "ProximalGradient",
+    "QuadraticProgram",
     "Result",
+    "SemidefiniteProgram",
     "Solver",
     "Status",
     "WolfeSearch",
@@ -78,6 +86,7 @@ __all__ = [
     "minimize",
     "multistart",
     "priors",
+    "read_problem",
     "rules",
     "solve",
     "solve_batch",

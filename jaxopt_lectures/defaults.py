@@ -5,6 +5,8 @@ from typing import Any
 
 import optax
 
+from jaxopt_lectures.conic.interior_point import InteriorPoint
+from jaxopt_lectures.conic.program import ConicProgram
 from jaxopt_lectures.core.chart import Chart
 from jaxopt_lectures.core.flat import FlatView
 from jaxopt_lectures.core.least_squares import LeastSquares
@@ -21,8 +23,11 @@ _LARGEST_DENSE = 100
 
 
 def default_solver(problem: Any, x: PyTree, **options: Any) -> Solver:
-    """Adam with `has_key`; `ProximalGradient` under a Laplace prior; `LevenbergMarquardt` for a
-    sum of squares; otherwise `BFGS` up to 100 variables, and `LBFGS` beyond."""
+    """`InteriorPoint` for a program; Adam with `has_key`; `ProximalGradient` under a Laplace
+    prior; `LevenbergMarquardt` for a sum of squares; otherwise `BFGS` up to 100 variables, and
+    `LBFGS` beyond."""
+    if isinstance(problem, ConicProgram):
+        return InteriorPoint(**options)
     chart = Chart(problem, x)
     if problem.has_key:
         steps = options.pop("max_steps", 10_000)

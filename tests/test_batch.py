@@ -93,6 +93,7 @@ def test_each_around_all_arguments_or_a_pytree():
 
 
 @pytest.mark.parametrize("lanes", [1, 2])
+@pytest.mark.sampled(2)
 def test_state_history_and_aux_gain_an_axis(lanes):
     problem = jl.Objective(lambda x: (rosenbrock(x), {"twice": 2 * x}), has_aux=True)
     starts, solver = uneven(5)[0], jl.LBFGS(max_steps=12)

@@ -17,6 +17,7 @@ def distance(x, target):
 
 
 @pytest.mark.parametrize("method", [jl.GradientDescent, jl.BFGS, jl.LBFGS, jl.Newton, jl.NewtonCG])
+@pytest.mark.sampled(2)
 def test_a_function_that_is_undefined_outside(method):
     def fun(v, power):
         return v[0] ** power + v[0] + (v[1] - 3) ** 2
@@ -42,6 +43,7 @@ def test_a_function_that_is_undefined_outside(method):
     ],
     ids=lambda solver: type(solver).__name__,
 )
+@pytest.mark.sampled(4)
 def test_random_linear_problems_agree_with_scipy(solver):
     rng = np.random.default_rng(0)
     matrices = rng.normal(size=(60, 9, 6)) * 10 ** rng.uniform(-1, 1, (60, 1, 6))
@@ -72,6 +74,7 @@ def test_random_linear_problems_agree_with_scipy(solver):
     ],
     ids=lambda rule: type(rule).__name__,
 )
+@pytest.mark.sampled(2)
 def test_step_rules(rule):
     solver = jl.GradientDescent(line_search=rule)
     result = jl.minimize(bowl, np.full(2, 3.0), solver, bounds=jl.Bounds(-1.0))

@@ -30,6 +30,7 @@ def test_huge_and_tiny_scales(method):
 
 
 @every_method
+@pytest.mark.sampled(3)
 def test_trial_outside_the_domain(method):
     for start in (3.0, 300.0, 1e-9):
         result = jl.minimize(lambda x: 100 * (x - jnp.log(x)), start, method())
@@ -68,6 +69,7 @@ def test_float32_start_with_float64_data():
 
 
 @pytest.mark.parametrize("start", [np.array([2, 3]), (2, 3), [2, True]])
+@pytest.mark.sampled(3)
 def test_integer_start(start):
     result = jl.minimize(lambda v: (v[0] - 0.5) ** 2 + (v[1] + 1.25) ** 2, start)
     assert_status(result, Status.CONVERGED)

@@ -36,11 +36,20 @@ def as_least_squares(residuals, *args):
     return jl.LeastSquares(residuals, args, has_aux=True)
 
 
+def as_program(residuals, target, *rest):
+    """The sum of squares of the residuals, linearised where they are zero."""
+    zero = jnp.stack([target, target**2]) if residuals is valley else target
+    J = jax.jacfwd(lambda x: residuals(x, target, *rest)[0])(zero)
+    P = J.T @ J
+    return jl.QuadraticProgram(P, -P @ zero, constant=zero @ P @ zero / 2)
+
+
 class Entry(NamedTuple):
     make: Callable  # Takes `tol` and `max_steps`.
     pose: Callable = as_objective  # Turns residuals into a problem that the solver takes.
     exempt: tuple[str, ...] = ()  # Tests that do not apply.
     descends: bool = True  # Whether the value never rises.
+    has_function: bool = True  # Whether its problem has a function, with an aux, and a start.
 
 
 def chain(max_steps=10_000, **options):
@@ -51,6 +60,14 @@ def chain(max_steps=10_000, **options):
 _SGD = optax.sgd(optax.piecewise_constant_schedule(0.04, {4: 0.4}))
 # With a step size of the user's, a run can neither adapt to units nor chase an edge or infinity.
 _OWN_STEPS = ("test_default_tol_ignores_units", "test_an_obstacle_is_no_success", "test_unbounded")
+# A program is given by arrays. test_programs.py has its counterparts of these.
+_OF_FUNCTIONS = (
+    *_OWN_STEPS[1:],
+    "test_tol_and_max_steps",
+    "test_pytree_of_mixed_dtypes",
+    "test_a_start_at_the_minimiser_stays",
+    "test_bounds",
+)
 
 SOLVERS = {
     "GradientDescent": Entry(jl.GradientDescent),
@@ -73,7 +90,17 @@ SOLVERS = {
         as_least_squares,
         ("test_unbounded",),
     ),
+    "InteriorPoint": Entry(jl.InteriorPoint, as_program, _OF_FUNCTIONS, False, has_function=False),
 }
+# The others share all but a formula with one of these, so without `--all` they get only `_ALWAYS`.
+_IN_FULL = ("BFGS", "NewtonCG", "ProximalGradient", "Optax", "LevenbergMarquardt", "InteriorPoint")
+_ALWAYS = (
+    "test_result_describes_its_point",
+    "test_not_finite_at_the_start",
+    "test_a_start_at_the_minimiser_stays",
+    "test_lowers_for_cuda_and_stays_on_the_device",
+    "test_a_step_keeps_shapes_and_dtypes",
+)
 
 
 @pytest.fixture(params=SOLVERS, scope="module")  # One solver's tests share compiled programs.
@@ -83,8 +110,11 @@ def solver_name(request):
 
 @pytest.fixture
 def entry(request, solver_name):
-    if request.function.__name__ in SOLVERS[solver_name].exempt:
+    test = request.function.__name__
+    if test in SOLVERS[solver_name].exempt:
         pytest.skip("does not apply to this solver")
+    if not (solver_name in _IN_FULL or test in _ALWAYS or request.config.getoption("--all")):
+        pytest.skip("runs with --all")
     return SOLVERS[solver_name]
 
 
@@ -113,8 +143,8 @@ def test_result_describes_its_point(entry):
     assert_solved(result, [1.5, 2.25])
     assert result.success and result.message.startswith("Converged")
     assert result.status.dtype == jnp.int32
-    assert_close(result.value, problem.value(result.x), 1e-15)
-    assert_close(result.aux, {"sum": 3.75})
+    assert_close(result.value, problem.value(result.x), 1e-15 if entry.has_function else 1e-13)
+    assert_close(result.aux, {"sum": 3.75} if entry.has_function else None)
     assert 0 < result.num_iterations <= result.num_steps <= result.num_evals
     chex.assert_trees_all_equal(result.state.x, result.x)
 
@@ -200,6 +230,7 @@ def test_scan_over_steps_matches_solve_and_then_changes_nothing(entry):
 
 @pytest.mark.parametrize(("start", "target"), [(START, np.nan), ([np.inf, 0], 1.0)])
 def test_not_finite_at_the_start(entry, start, target):
+    target = target if entry.has_function else np.nan
     result = jl.solve(entry.pose(valley, target, 1.0), np.array(start, float), entry.make())
     assert_status(result, Status.NOT_FINITE)
     assert result.num_steps == 0 and not result.success

@@ -21,7 +21,9 @@ PAGES = {
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_page(page, tmp_path):
+def test_page(page, tmp_path, request):
+    if page != "README.md":
+        request.getfixturevalue("quick_compilation")
     code = "\n".join(PAGES[page])
     assert "assert " in code
     script = tmp_path / "page.py"
@@ -74,3 +76,22 @@ def test_the_rain_model_matches_its_closed_forms():
     spread = np.sqrt(noise**2 + tomorrow @ covariance @ tomorrow)
     assert_close((found["likeliest"], found["mode"]), (np.linalg.lstsq(X, y)[0], mode))
     assert found["chance"] == pytest.approx(stats.norm.sf(0.5, tomorrow @ mode, spread), abs=0.005)
+
+
+def test_the_support_vector_machine_agrees_with_scikit_learn(quick_compilation):
+    accuracy, difference = example("svm_dual")()
+    assert accuracy > 0.95 and difference < 1e-4
+
+
+def test_the_carts_stop_and_keep_to_the_speed_limit(quick_compilation):
+    farthest, fastest = example("predictive_control")(carts=16)
+    assert farthest < 1e-3 and fastest == pytest.approx(1.5, abs=1e-8)
+
+
+def test_the_qp_layer_learns_the_polygon(quick_compilation):
+    assert example("qp_layer")(steps=150) < 1e-2
+
+
+def test_the_max_cut_bound_of_a_pentagon(quick_compilation):
+    ring = np.roll(np.eye(5), 1, axis=0)
+    assert example("max_cut")(ring + ring.T) == pytest.approx(((25 + 5 * 5**0.5) / 8, 4))

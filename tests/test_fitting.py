@@ -90,6 +90,7 @@ def test_robust_error_bars_match_the_scatter_of_the_fits():
 
 
 @pytest.mark.parametrize("size", [4, 20])
+@pytest.mark.sampled(2)
 def test_a_jacobian_too_ill_conditioned_for_the_normal_equations(size):
     rng = np.random.default_rng(size)
     left, right = (np.linalg.qr(rng.normal(size=(rows, size)))[0] for rows in (50, size))
@@ -117,6 +118,7 @@ def test_the_units_of_the_parameters_do_not_matter():
 
 
 @pytest.mark.parametrize("size", [3, 20])
+@pytest.mark.sampled(2)
 def test_fewer_residuals_than_parameters(size):
     problem = jl.LeastSquares(lambda x: jnp.stack([x[0] - 2, jnp.sum(x**3) - 1]))
     result = jl.solve(problem, np.ones(size))
@@ -175,6 +177,7 @@ def test_a_large_problem_needs_no_jacobian():
 
 
 @pytest.mark.parametrize("matrix_free", [False, True])
+@pytest.mark.sampled(2)
 def test_residuals_with_a_custom_vjp(matrix_free):
     @jax.custom_vjp
     def cube(x):

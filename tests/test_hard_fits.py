@@ -29,6 +29,7 @@ def decay(p, t):
         (False, 2000 + S, 6e9 + 8e7 * S),
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_line_far_from_the_origin(x64, t, y):
     for guess in (0.0, 1e-10, 1.0, -1e6):
         with jax.enable_x64(x64):
@@ -70,6 +71,7 @@ def test_float32_in_extreme_units():
 
 
 @pytest.mark.parametrize("loss", [jl.losses.Huber, jl.losses.Cauchy])
+@pytest.mark.sampled(2)
 def test_huge_outliers_in_float32(loss):
     for outlier in (1e10, 1e20):
         y = np.where(S % 9 == 4, outlier, 2 * np.exp(-S / 4))

@@ -12,6 +12,7 @@ CHAIN = jl.Chain(FIRST, SECOND)
 
 
 @pytest.mark.parametrize("solver", [SECOND, CHAIN], ids=["Newton", "Chain"])
+@pytest.mark.sampled(2)
 def test_history_holds_the_state_after_each_step(solver):
     result = jl.solve(PROBLEM, START, solver, history="x")
     by_hand = states(PROBLEM, START, solver)

@@ -118,6 +118,7 @@ def test_complex_and_float32_variables():
 
 @every_mode
 @pytest.mark.parametrize("entries", [2**22, 2], ids=["at once", "in parts"])
+@pytest.mark.sampled(3)
 def test_a_batch_whose_failed_solves_give_zero(mode, entries, monkeypatch):
     monkeypatch.setattr(lanes, "_ENTRIES_AT_ONCE", entries)
     lanes.map_each.clear_cache()
@@ -158,6 +159,7 @@ def test_a_variable_with_no_effect_does_not_spoil_the_rest():
 
 
 @every_mode
+@pytest.mark.sampled(2)
 def test_a_large_problem_needs_no_hessian(mode):
     weights = np.linspace(1, 8, 100_000)  # Its Hessian would take 75 GiB.
 
@@ -237,6 +239,7 @@ def test_linear_regression_follows_the_shortest_weights():
         assert_close(*(jax.jit(jax.jacrev(f, (0, 1, 2)))(*inputs) for f in (ours, exact)))
 
 
+@pytest.mark.sampled(2)
 def test_a_fit_whose_hessian_is_singular_to_rounding():
     s = np.arange(21.0)
     t = 1.7e9 + 3 * s

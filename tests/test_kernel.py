@@ -44,6 +44,7 @@ FEATURES = {
 
 
 @pytest.mark.parametrize("name", FEATURES)
+@pytest.mark.sampled(2)
 def test_operations(name):
     target = np.linspace(0.1, 0.5, 9)
     expected = FEATURES[name](jnp.asarray(target))

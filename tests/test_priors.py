@@ -102,6 +102,7 @@ def test_derivative_by_the_concentration():
 
 
 @pytest.mark.parametrize("units", [[1, 1, 1], [1e-3, 1, 1e3]])
+@pytest.mark.sampled(2)
 def test_wishart_smooths_a_covariance(units):
     points, scale = FEATURES[:40, :3] * units, np.diag(np.power(units, -2.0))
 
@@ -127,6 +128,7 @@ def test_a_flat_transform_is_no_minimum(solver):
             assert_solved(result, {"rate": max(target, 0), "share": np.clip(target, 0, 1)}, 1e-6)
 
 
+@pytest.mark.sampled(2)
 def test_a_fit_on_the_edge_of_its_domain_and_its_derivative():
     def fit(target):
         problem = jl.LeastSquares(lambda w: FEATURES @ w - target, transform=transforms.Positive())

@@ -26,6 +26,7 @@ def random_family(seed):
 
 
 @pytest.mark.parametrize("method", SMOOTH_METHODS)
+@pytest.mark.sampled(4)
 def test_convex_problems_of_any_scale_are_solved_going_downhill(method):
     args, starts = random_family(0)
     problem = jl.Objective(convex, jl.each(args))
@@ -38,6 +39,7 @@ def test_convex_problems_of_any_scale_are_solved_going_downhill(method):
 
 @pytest.mark.parametrize("method", [jl.BFGS, jl.LBFGS, jl.Newton, jl.NewtonCG])
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.sampled(3)
 def test_nonconvex_runs_end_at_local_minima_and_say_so(method, dtype):
     starts = np.random.default_rng(1).uniform(-3, 3, (COUNT, SIZE)).astype(dtype)
     runs = jl.multistart(jl.Objective(rosenbrock), starts, method()).runs

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.skipif(FOLDER is None, reason="JAXOPT_LECTURES_DATA hol
 @pytest.mark.parametrize(
     "name", ["Bennett5", "BoxBOD", "Eckerle4", "MGH09", "MGH10", "MGH17", "Rat43", "Thurber"]
 )
+@pytest.mark.sampled(3)
 def test_nist(name):
     data = nist_problems.load(FOLDER, name)
     for start in data.starts:

@@ -24,6 +24,7 @@ def fun(x):
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: type(rule).__name__)
 @pytest.mark.parametrize("method", LINE_SEARCH_METHODS)
+@pytest.mark.sampled(5)
 def test_combination(method, rule):
     for start in ([2.0, 0.5, 1.5], [3.0, 3.0, 0.01], [9.0, 1.0, 1.0]):
         assert_solved(jl.minimize(fun, np.array(start), method(line_search=rule)), [1, 1, 1], 1e-6)

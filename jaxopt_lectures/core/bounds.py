@@ -46,6 +46,18 @@ class Bounds:
             raise ValueError(f"`bounds.lower` and `bounds.upper` do not match: {error}") from error
 
 
+def as_bounds(bounds: Any) -> Bounds | None:
+    """A problem's `bounds=`, checked. `each` around the whole is `each` around both sides."""
+    if is_each(bounds) and isinstance(whole := bounds.value, Bounds):
+        return Bounds(Each(whole.lower), Each(whole.upper))
+    if not isinstance(bounds, Bounds | None):
+        raise TypeError(
+            f"`bounds` must be `Bounds(lower, upper)`, got {bounds!r}. A bare tuple or "
+            "list is refused, because other libraries read it in two different ways."
+        )
+    return bounds
+
+
 def _as_floats(name: str, bound: PyTree) -> PyTree:
     """A Python int would be static, and recompile."""
 

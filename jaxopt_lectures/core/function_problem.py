@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.core.bounds import Bounds
+from jaxopt_lectures.core.bounds import Bounds, as_bounds
 from jaxopt_lectures.core.chart import Chart
 from jaxopt_lectures.core.each import Each, is_each, one_solve, split
 from jaxopt_lectures.core.flat import start_shapes
@@ -60,17 +60,11 @@ class FunctionProblem(Problem):
         check_choice("autodiff", self.autodiff, ("auto", "reverse", "forward"))
         check_prefix("prior", self.prior, Prior)
         check_prefix("transform", self.transform, Transform)
-        # `each` around a whole tuple or `Bounds` is the same as `each` around every part.
+        # `each` around a whole tuple is the same as `each` around every part.
         if is_each(args) and type(args.value) is tuple:
             args = tuple(map(Each, args.value))
         object.__setattr__(self, "args", args if type(args) is tuple else (args,))
-        if isinstance(self.bounds, Each) and isinstance(whole := self.bounds.value, Bounds):
-            object.__setattr__(self, "bounds", Bounds(Each(whole.lower), Each(whole.upper)))
-        if not isinstance(self.bounds, Bounds | None):
-            raise TypeError(
-                f"`bounds` must be `Bounds(lower, upper)`, got {self.bounds!r}. A bare tuple or "
-                "list is refused, because other libraries read it in two different ways."
-            )
+        object.__setattr__(self, "bounds", as_bounds(self.bounds))
 
     @abc.abstractmethod
     def _function_and_args(self) -> tuple[Any, Any]: ...
@@ -144,11 +138,15 @@ class FunctionProblem(Problem):
 
 
 def check_function_problem(problem: Any) -> None:
-    if not isinstance(problem, FunctionProblem):
-        raise TypeError(
-            "`problem` must be an `Objective`, a `LeastSquares` or a `FiniteSum`, got "
-            f"{problem!r}. Wrap a function as `Objective(fun)`."
-        )
+    if isinstance(problem, FunctionProblem):
+        return
+    if isinstance(problem, Problem):
+        found = f"a `{type(problem).__name__}`, which `{problem._solver_name}` solves."
+    else:
+        found = f"{problem!r}. Wrap a function as `Objective(fun)`."
+    raise TypeError(
+        f"`problem` must be an `Objective`, a `LeastSquares` or a `FiniteSum`, got {found}"
+    )
 
 
 def describe(output: Any) -> str:

@@ -1,7 +1,7 @@
 """What the drivers need of a problem."""
 
 import abc
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 
@@ -37,13 +37,19 @@ class Solution:
 class Conditions(abc.ABC):
     """A problem's optimality conditions near a solution, as F(z) = 0 for one real vector z.
 
-    ∂F/∂z is symmetric and positive semi-definite, and the value is stationary in z.
+    ∂F/∂z is symmetric, and the value is stationary in z. Either ∂F/∂z is positive semi-definite,
+    or z ends in multipliers, which have no curvature of their own.
     """
 
     @property
     @abc.abstractmethod
     def unknowns(self) -> jax.Array:
         """z at that solution."""
+
+    @property
+    def num_primal(self) -> int:
+        """How many entries of z come before the multipliers."""
+        return self.unknowns.size
 
     @abc.abstractmethod
     def residual(self, z: jax.Array) -> jax.Array:
@@ -60,6 +66,8 @@ class Conditions(abc.ABC):
 
 class Problem(abc.ABC):
     """Says what to minimise. Every problem is a frozen dataclass and a pytree."""
+
+    _solver_name: ClassVar[str]  # For errors, in a family that has a solver of its own.
 
     @abc.abstractmethod
     def evaluate(self, x: PyTree) -> tuple[jax.Array, PyTree]:

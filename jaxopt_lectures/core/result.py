@@ -28,6 +28,7 @@ class Result(State):
 
     Attributes:
         multipliers: The Lagrange multipliers.
+        constraint_violation: The most by which `x` breaks a constraint, in that one's own units.
         history: None unless asked for.
         state: The solver's last state; in a batch, None unless `keep_state=True`.
     """
@@ -35,6 +36,7 @@ class Result(State):
     multipliers: Multipliers
     history: History | None
     state: PyTree
+    constraint_violation: jax.Array | None = None
 
     @property
     def success(self) -> jax.Array:

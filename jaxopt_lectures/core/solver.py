@@ -66,6 +66,10 @@ class Solver(abc.ABC):
         """The Lagrange multipliers at `state.x`."""
         return Multipliers()
 
+    def _violation(self, problem: Any, state: Any) -> jax.Array:
+        """The most by which `state.x` breaks a constraint. Bounds always hold."""
+        return jnp.zeros_like(state.optimality)
+
     def _budget(self, problem: Any) -> int:
         """The most steps that a run can take."""
         return self.max_steps

@@ -17,6 +17,7 @@ class Status(enum.IntEnum):
     NOT_FINITE = 5
     UNBOUNDED = 6
     INFEASIBLE = 7
+    NOT_CONVEX = 8
 
 
 MESSAGES = {
@@ -35,6 +36,7 @@ MESSAGES = {
     Status.UNBOUNDED: "The value kept falling as far as the solver could follow it, so there may "
     "be no minimum. Check the objective's sign, or regularise it.",
     Status.INFEASIBLE: "Found no point that satisfies the constraints. Check that they agree.",
+    Status.NOT_CONVEX: "The quadratic program is not convex. Check the sign of `P`.",
 }
 
 

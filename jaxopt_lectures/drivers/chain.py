@@ -86,6 +86,11 @@ class Chain(Solver):
             state, lambda index, stage: stage._multipliers(problem, state.states[index])
         )
 
+    def _violation(self, problem: Any, state: ChainState) -> jax.Array:
+        return self._in_present_stage(
+            state, lambda index, stage: stage._violation(problem, state.states[index])
+        )
+
     def _in_present_stage(self, state: ChainState, act: Callable[[int, Solver], Any]) -> Any:
         branches = [functools.partial(act, *pair) for pair in enumerate(self.stages)]
         return lax.switch(state.stage, branches)

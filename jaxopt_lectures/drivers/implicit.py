@@ -27,7 +27,7 @@ from jaxopt_lectures.linalg.operators import solve_symmetric
 
 R = TypeVar("R", bound=Result)
 
-_NO_SOLUTION = (Status.NOT_FINITE, Status.UNBOUNDED, Status.INFEASIBLE)
+_NO_SOLUTION = (Status.NOT_FINITE, Status.UNBOUNDED, Status.INFEASIBLE, Status.NOT_CONVEX)
 
 
 def differentiable(problem: Problem, result: R) -> R:
@@ -81,7 +81,7 @@ def _propagate(inputs: tuple[Problem, list[Any], Solution, jax.Array]) -> list[j
     here = conditions(theta)
     z = here.unknowns
     pushed = linear_map(lambda theta: conditions(theta).residual(z), theta)(dtheta)
-    dz = -solve_symmetric(linear_map(here.residual, z), pushed, here.basis())
+    dz = -solve_symmetric(linear_map(here.residual, z), pushed, here.basis(), here.num_primal)
 
     def all_but_value(theta: list[Any], z: jax.Array) -> Solution:
         found = replace(conditions(theta).solution(z), value=jnp.zeros_like(solution.value))

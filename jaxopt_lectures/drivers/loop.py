@@ -64,6 +64,7 @@ class Task:
         return Result(
             **common_fields(state),
             multipliers=self.solver._multipliers(self.problem, state),
+            constraint_violation=self.solver._violation(self.problem, state),
             history=close_history(progress.history, state.num_steps),
             state=state if self.keep_state.value else None,
         )

@@ -10,6 +10,7 @@ from jax import lax
 from jaxopt_lectures.core.trees import when
 from jaxopt_lectures.linalg.cholesky import solve_positive_definite
 from jaxopt_lectures.linalg.products import generic_vector, matrix_of, matvec, max_norm, vecmat
+from jaxopt_lectures.linalg.saddle import solve_saddle
 from jaxopt_lectures.linalg.symmetric import pseudo_inverse
 
 Operator = Callable[[jax.Array], jax.Array]
@@ -18,16 +19,21 @@ LARGEST_DENSE = 512
 _ROUNDS, _PROBES = 5, 6  # Of `_balance`.
 
 
-def solve_symmetric(operator: Operator, rhs: jax.Array, basis: jax.Array | None) -> jax.Array:
+def solve_symmetric(
+    operator: Operator, rhs: jax.Array, basis: jax.Array | None, num_primal: int | None = None
+) -> jax.Array:
     """A solution of Av = b for a positive semi-definite A, with derivatives of any order.
 
     Past `LARGEST_DENSE` unknowns A is never formed, and the answer is NaN if none is found.
     A `basis` W for which WᵀAW is better conditioned makes the answer more accurate.
+    If `num_primal` leaves unknowns over, A is instead a saddle-point matrix: see `solve_saddle`.
     """
 
     def solve(operator: Operator, rhs: jax.Array) -> jax.Array:
         method = _by_factorisation if rhs.size <= LARGEST_DENSE else _by_iteration
-        if basis is None:
+        if num_primal is not None and num_primal < rhs.size:
+            found = solve_saddle(matrix_of(operator, rhs, num_primal), rhs)
+        elif basis is None:
             found = method(operator, rhs)
         else:
             weights = method(

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxopt_lectures.linalg.lapack import SMALL_ORDER
+
 # Below this many entries a broadcast and sum, which fuses with its neighbours, beats a `dot`.
 _SMALL_MATRIX = 4096
 _LONG_ROW = 16  # From this length on, only a `dot` along rows is vectorised.
@@ -57,10 +59,19 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
-def matrix_of(operator: Callable[[jax.Array], jax.Array], like: jax.Array) -> jax.Array:
-    """The images of the unit vectors, a row each."""
-    identity = jnp.eye(like.size, dtype=like.dtype)
-    if like.size <= _PRODUCTS_AT_ONCE:
+def gram(rows: jax.Array) -> jax.Array:
+    """The products of every row with every row."""
+    if rows.size < _SMALL_MATRIX <= rows.size * len(rows) and len(rows) <= SMALL_ORDER:
+        return lax.map(lambda row: matvec(rows, row), rows)  # So that a solve stays one kernel.
+    return matmul(rows, rows.T)
+
+
+def matrix_of(
+    operator: Callable[[jax.Array], jax.Array], like: jax.Array, count: int | None = None
+) -> jax.Array:
+    """The images of the first `count` unit vectors, by default all, a row each."""
+    identity = jnp.eye(count or like.size, like.size, dtype=like.dtype)
+    if len(identity) <= _PRODUCTS_AT_ONCE:
         return jax.vmap(operator)(identity)
     return lax.map(operator, identity, batch_size=_PRODUCTS_AT_ONCE)
 

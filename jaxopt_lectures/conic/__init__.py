@@ -1,0 +1,1 @@
+"""Linear, quadratic and semidefinite programs, and the interior-point method that solves them."""

@@ -1,0 +1,47 @@
+"""A program's data, as the user gives them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_lectures.conic.size import check_size
+from jaxopt_lectures.core.each import Each, is_each
+from jaxopt_lectures.core.trees import is_traced
+
+
+def as_array(name: str, value: Any) -> Any:
+    """An array for nested lists, a pandas object or a SciPy sparse matrix. None stays None."""
+    if value is None or is_each(value) or isinstance(value, jax.ShapeDtypeStruct):
+        return Each(as_array(name, value.value)) if is_each(value) else value
+    if hasattr(value, "toarray"):
+        check_size(value.shape[-1], 0, value.shape[0])
+        value = value.toarray()
+    try:
+        array = (jnp if is_traced(value) or isinstance(value, jax.Array) else np).asarray(value)
+    except ValueError as error:
+        raise ValueError(f"`{name}` must be an array, but its rows differ in length.") from error
+    if jnp.iscomplexobj(array) or not (
+        jnp.issubdtype(array.dtype, np.number) or array.dtype == bool
+    ):
+        raise TypeError(f"`{name}` must hold real numbers, got {value!r}.")
+    return array
+
+
+def check_shape(name: str, array: Any, wanted: tuple[int | None, ...], why: str) -> tuple[int, ...]:
+    """The shape of `array`, which must be `wanted`, where None allows any length."""
+    shape = () if isinstance(array, float) else getattr(array, "shape", None)
+    fits = shape is not None and len(shape) == len(wanted)
+    if (
+        shape is None
+        or not fits
+        or any(w not in (None, s) for s, w in zip(shape, wanted, strict=True))
+    ):
+        found = f"is a {type(array).__name__}" if shape is None else f"has shape {shape}"
+        hint = " For a batch, wrap it in `each`." * (len(shape or ()) == len(wanted) + 1)
+        raise ValueError(
+            f"`{name}` {found}, but must be an array of shape "
+            f"{str(wanted).replace('None', 'any')}: {why}.{hint}"
+        )
+    return shape

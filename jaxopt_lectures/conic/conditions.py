@@ -1,0 +1,80 @@
+"""The optimality conditions of a program, on the faces of the cones that its solution lies on."""
+
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lectures.conic.scaling import scaling_of
+from jaxopt_lectures.core.problem import Conditions, Solution
+from jaxopt_lectures.core.trees import constant
+from jaxopt_lectures.linalg.products import dot
+
+if TYPE_CHECKING:
+    from jaxopt_lectures.conic.program import ConicProgram
+
+
+class ConicConditions(Conditions):
+    """The Lagrangian is stationary in x and in the multipliers of the faces' equations.
+
+    All is in the solver's scaling, where a slack and its multiplier can be compared.
+    """
+
+    def __init__(self, program: "ConicProgram", near: Solution) -> None:
+        self._program, self._dtype = program, near.x.dtype
+        form = self._form = program._form()
+        still = constant(program)._form()
+        scaling = scaling_of(still)
+        # The scaling leaves fixed variables out. Here the bound that one leans on holds it.
+        self._columns = jnp.where(still.fixed, 1, scaling.columns)
+        self._rows = jnp.where(scaling.rows > 0, scaling.rows, still.present)
+        self._cost = scaling.cost
+        x = near.x.astype(form.q.dtype)
+        z = (
+            program._flat(form, near.multipliers)
+            * self._cost
+            / jnp.where(form.present, self._rows, 1)
+        )
+        s, leaning = self._rows * still.slack(constant(x)), constant(z)
+        if still.box is not None and still.C.diagonals is not None:
+            upper = constant(near.multipliers.upper) > 0
+            holds = still.fixed & ((still.C.diagonals > 0) == upper)
+            leaning += jnp.pad(holds.ravel(), (still.C.num_dense, 0))
+        cones = form.cones
+        self._faces = [cone.face(*own) for cone, *own in cones.zip(cones.cones, s, leaning)]
+        weights = [face.weights(own) for face, own in cones.zip(self._faces, z)]
+        self._z = jnp.concatenate([x / self._columns, *weights])
+
+    @property
+    def unknowns(self) -> jax.Array:
+        return self._z
+
+    @property
+    def num_primal(self) -> int:
+        return len(self._columns)
+
+    def _split(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self._columns * z[: self.num_primal], z[self.num_primal :]
+
+    def _price(self, slack: jax.Array, weights: jax.Array) -> jax.Array:
+        """What the Lagrangian takes off the cost for this slack."""
+        faces = self._form.cones.zip(self._faces, self._rows * slack)
+        return dot(weights, jnp.concatenate([face.equations(s) for face, s in faces])) / self._cost
+
+    def _lagrangian(self, z: jax.Array) -> jax.Array:
+        x, weights = self._split(z)
+        return self._form.cost(x) - self._price(self._form.slack(x), weights)
+
+    def residual(self, z: jax.Array) -> jax.Array:
+        return self._cost * jax.grad(self._lagrangian)(z)
+
+    def solution(self, z: jax.Array) -> Solution:
+        program, (x, weights) = self._program, self._split(z)
+        value = program._sign * self._lagrangian(z)
+        multipliers = jax.grad(self._price)(self._form.slack(x), weights)
+        return Solution(
+            x=x.astype(self._dtype),
+            value=value + jnp.asarray(program.constant, value.dtype),
+            aux=None,
+            multipliers=program._multipliers(self._form, multipliers),
+        )

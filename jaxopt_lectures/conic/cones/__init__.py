@@ -1,0 +1,1 @@
+"""The cones that constraints lie in, one a file."""

@@ -1,0 +1,84 @@
+"""What the interior-point method needs of a cone. All vectors are flat."""
+
+import abc
+import dataclasses
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+
+
+class Pair(abc.ABC):
+    """A slack s inside a cone, and a multiplier z inside its dual.
+
+    Steps are taken in the scaling W of Nesterov and Todd, under which both are one point:
+    W⁻ᵀs = Wz = λ. Below, `ds` and `dz` are scaled likewise.
+    """
+
+    @abc.abstractmethod
+    def unscaled(self) -> tuple[jax.Array, jax.Array]:
+        """s and z."""
+
+    @abc.abstractmethod
+    def scaled(self) -> tuple[jax.Array, jax.Array]:
+        """W⁻ᵀs and Wz."""
+
+    @abc.abstractmethod
+    def scale(self, rows: jax.Array) -> jax.Array:
+        """W⁻ᵀ applied along the last axis."""
+
+    @abc.abstractmethod
+    def target(self, level: jax.Array, ds: jax.Array, dz: jax.Array) -> jax.Array:
+        """The t for which λ∘t = level·e − ds∘dz, with the cone's product ∘ and its identity e."""
+
+    @abc.abstractmethod
+    def urgency(self, ds: jax.Array, dz: jax.Array) -> jax.Array:
+        """1/α for the step length α that reaches the boundary; at most zero if none does."""
+
+    @abc.abstractmethod
+    def moved(self, ds: jax.Array, dz: jax.Array, tau: jax.Array) -> Self:
+        """The pair after this step, divided by `tau`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Cone(abc.ABC):
+    """The set that `size` entries of the slack lie in."""
+
+    size: int
+
+    is_separable: ClassVar[bool] = True  # Whether each entry is a constraint by itself.
+
+    @abc.abstractmethod
+    def start(self, b: jax.Array, present: jax.Array) -> Pair:
+        """A pair with s∘z = e, for the right-hand side `b`, of which `present` entries count."""
+
+    @abc.abstractmethod
+    def degree(self, present: jax.Array) -> jax.Array | int:
+        """eᵀe."""
+
+    @abc.abstractmethod
+    def violation(self, s: jax.Array) -> jax.Array:
+        """How far `s` is outside the cone; at most zero if it is inside."""
+
+    @abc.abstractmethod
+    def face(self, s: jax.Array, z: jax.Array) -> "Face":
+        """The face on which an optimal pair lies."""
+
+    def balance(self, norms: jax.Array) -> jax.Array:
+        """Factors that keep the cone as it is, and take rows of these norms halfway to 1."""
+        return 1 / jnp.sqrt(jnp.where(norms > 0, norms, 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Face:
+    """The constraints that hold with equality near a solution: here, the `active` entries of s."""
+
+    active: jax.Array
+
+    def equations(self, s: jax.Array) -> jax.Array:
+        """A smooth function of s that is zero on the face."""
+        return jnp.where(self.active, s, 0)
+
+    def weights(self, z: jax.Array) -> jax.Array:
+        """The multipliers of `equations` that `z` stands for."""
+        return jnp.where(self.active, z, 0)

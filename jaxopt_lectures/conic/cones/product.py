@@ -1,0 +1,84 @@
+"""Several cones side by side, each on its own stretch of a vector."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_lectures.conic.cones.cone import Cone, Pair
+from jaxopt_lectures.conic.cones.zero import Zero
+
+Pairs = tuple[Pair, ...]
+
+
+def _largest(numbers: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(jnp.maximum, numbers)
+
+
+def _joined(parts: Iterable[tuple[jax.Array, jax.Array]]) -> tuple[jax.Array, jax.Array]:
+    s, z = map(jnp.concatenate, zip(*parts, strict=True))
+    return s, z
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """Its methods are those of `Cone` and `Pair`. A `Zero` cone, if there is one, comes first."""
+
+    cones: tuple[Cone, ...]
+
+    def zip(self, items: Iterable[Any], *vectors: jax.Array) -> Iterator[tuple[Any, ...]]:
+        """Each cone's item, with its stretch of the last axis of every vector."""
+        ends = itertools.accumulate(cone.size for cone in self.cones)
+        for cone, item, end in zip(self.cones, items, ends, strict=False):
+            yield item, *(vector[..., end - cone.size : end] for vector in vectors)
+
+    @property
+    def num_equalities(self) -> int:
+        return sum(cone.size for cone in self.cones if isinstance(cone, Zero))
+
+    @property
+    def is_equality(self) -> np.ndarray:
+        return np.arange(sum(cone.size for cone in self.cones)) < self.num_equalities
+
+    @property
+    def is_separable(self) -> np.ndarray:
+        return np.concatenate([np.full(cone.size, cone.is_separable) for cone in self.cones])
+
+    @property
+    def is_inequality(self) -> np.ndarray:
+        return self.is_separable & ~self.is_equality
+
+    def start(self, b: jax.Array, present: jax.Array) -> Pairs:
+        return tuple(cone.start(*own) for cone, *own in self.zip(self.cones, b, present))
+
+    def degree(self, present: jax.Array) -> jax.Array | int:
+        return sum(cone.degree(own) for cone, own in self.zip(self.cones, present))
+
+    def violation(self, s: jax.Array) -> jax.Array:
+        return jnp.maximum(_largest(c.violation(own) for c, own in self.zip(self.cones, s)), 0)
+
+    def balance(self, norms: jax.Array) -> jax.Array:
+        return jnp.concatenate([cone.balance(own) for cone, own in self.zip(self.cones, norms)])
+
+    def unscaled(self, pairs: Pairs) -> tuple[jax.Array, jax.Array]:
+        return _joined(pair.unscaled() for pair in pairs)
+
+    def scaled(self, pairs: Pairs) -> tuple[jax.Array, jax.Array]:
+        return _joined(pair.scaled() for pair in pairs)
+
+    def scale(self, pairs: Pairs, rows: jax.Array) -> jax.Array:
+        return jnp.concatenate([pair.scale(own) for pair, own in self.zip(pairs, rows)], axis=-1)
+
+    def target(self, pairs: Pairs, level: jax.Array, ds: jax.Array, dz: jax.Array) -> jax.Array:
+        return jnp.concatenate([pair.target(level, *own) for pair, *own in self.zip(pairs, ds, dz)])
+
+    def urgency(self, pairs: Pairs, ds: jax.Array, dz: jax.Array) -> jax.Array:
+        return _largest(pair.urgency(*own) for pair, *own in self.zip(pairs, ds, dz))
+
+    def moved(self, pairs: Pairs, ds: jax.Array, dz: jax.Array, tau: jax.Array) -> Pairs:
+        return tuple(pair.moved(*own, tau) for pair, *own in self.zip(pairs, ds, dz))

@@ -1,0 +1,139 @@
+"""The cone of positive semi-definite matrices, for a stack of blocks of one order.
+
+Its product is A∘B = (AB + BA)/2. A vector holds every entry of each block.
+"""
+
+import dataclasses
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxopt_lectures.conic.cones.cone import Cone, Face, Pair
+from jaxopt_lectures.core.records import record
+from jaxopt_lectures.linalg.cholesky import cholesky
+from jaxopt_lectures.linalg.eigen import eigh
+
+
+def _times(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def _symmetric(blocks: jax.Array) -> jax.Array:
+    return (blocks + blocks.mT) / 2
+
+
+def _congruent(basis: jax.Array, blocks: jax.Array) -> jax.Array:
+    """BXBᵀ."""
+    return _symmetric(_times(_times(basis, blocks), basis.mT))
+
+
+def _lowest(blocks: jax.Array) -> jax.Array:
+    return jnp.min(jax.vmap(eigh)(blocks)[0])
+
+
+def _diagonal(entries: jax.Array) -> jax.Array:
+    return entries[..., None] * jnp.eye(entries.shape[-1], dtype=entries.dtype)
+
+
+@record
+class SemidefinitePair(Pair):
+    """S = RΛRᵀ and Z = R⁻ᵀΛR⁻¹, where Λ = diag(`mean`), R = `root` and R⁻¹ = `inverse`.
+
+    Kept as factors, both stay definite even when their least eigenvalues are below rounding.
+    """
+
+    mean: jax.Array
+    root: jax.Array
+    inverse: jax.Array
+
+    def _blocks(self, vector: jax.Array) -> jax.Array:
+        return vector.reshape(*vector.shape[:-1], *self.root.shape)
+
+    def unscaled(self) -> tuple[jax.Array, jax.Array]:
+        s, z = (_times(r * self.mean[:, None], r.mT) for r in (self.root, self.inverse.mT))
+        return _symmetric(s).ravel(), _symmetric(z).ravel()
+
+    def scaled(self) -> tuple[jax.Array, jax.Array]:
+        mean = _diagonal(self.mean).ravel()
+        return mean, mean
+
+    def scale(self, rows: jax.Array) -> jax.Array:
+        return _congruent(self.inverse, self._blocks(rows)).reshape(rows.shape)
+
+    def target(self, level: jax.Array, ds: jax.Array, dz: jax.Array) -> jax.Array:
+        product = _symmetric(_times(self._blocks(ds), self._blocks(dz)))
+        wanted = _diagonal(jnp.full_like(self.mean, level)) - product
+        return (2 * wanted / (self.mean[:, :, None] + self.mean[:, None, :])).ravel()
+
+    def urgency(self, ds: jax.Array, dz: jax.Array) -> jax.Array:
+        units = 1 / jnp.sqrt(self.mean)
+        steps = [self._blocks(d) * units[:, :, None] * units[:, None, :] for d in (ds, dz)]
+        return -_lowest(jnp.concatenate(steps))
+
+    def moved(self, ds: jax.Array, dz: jax.Array, tau: jax.Array) -> Self:
+        # If the scaled S = LLᵀ and LᵀZL = VΛ²Vᵀ, then LVΛ^(−½) scales both to Λ.
+        lower, inverse = cholesky(_diagonal(self.mean) + self._blocks(ds))
+        squares, vectors = jax.vmap(eigh)(
+            _congruent(lower.mT, _diagonal(self.mean) + self._blocks(dz))
+        )
+        half = squares[:, :, None] ** 0.25
+        return type(self)(
+            mean=jnp.sqrt(squares) / tau,
+            root=_times(self.root, _times(lower, (vectors / half).mT)),
+            inverse=_times(_times(vectors * half, inverse), self.inverse),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rank(Face):
+    """In a `basis` whose `active` rows span S's null space, S keeps its rank as long as the Schur
+    complement on those rows is zero."""
+
+    basis: jax.Array
+
+    def _rotated(self, vector: jax.Array) -> jax.Array:
+        return _congruent(self.basis, vector.reshape(self.basis.shape))
+
+    def _active_part(self, blocks: jax.Array) -> jax.Array:
+        return jnp.where(self.active[:, :, None] & self.active[:, None, :], blocks, 0).ravel()
+
+    def equations(self, s: jax.Array) -> jax.Array:
+        blocks, rows = self._rotated(s), ~self.active[:, :, None]
+        rest = jnp.where(rows & rows.mT, blocks, 0) + _diagonal(self.active.astype(s.dtype))
+        coupling = _times(cholesky(rest)[1], jnp.where(rows, blocks, 0))
+        return self._active_part(blocks - _times(coupling.mT, coupling))
+
+    def weights(self, z: jax.Array) -> jax.Array:
+        return self._active_part(self._rotated(z))
+
+
+@dataclasses.dataclass(frozen=True)
+class Semidefinite(Cone):
+    order: int
+
+    is_separable: ClassVar[bool] = False
+
+    def _blocks(self, vector: jax.Array) -> jax.Array:
+        return vector.reshape(-1, self.order, self.order)
+
+    def start(self, b: jax.Array, present: jax.Array) -> Pair:
+        root = jnp.sqrt(jnp.maximum(jnp.max(jnp.abs(self._blocks(b)), axis=2), 1))
+        return SemidefinitePair(
+            mean=jnp.ones_like(root), root=_diagonal(root), inverse=_diagonal(1 / root)
+        )
+
+    def degree(self, present: jax.Array) -> int:
+        return self.size // self.order
+
+    def violation(self, s: jax.Array) -> jax.Array:
+        return -_lowest(self._blocks(s))
+
+    def face(self, s: jax.Array, z: jax.Array) -> Face:
+        values, basis = jax.vmap(eigh)(self._blocks(z - s))
+        return _Rank(values > 0, basis)
+
+    def balance(self, norms: jax.Array) -> jax.Array:
+        half = jnp.sqrt(super().balance(jnp.max(self._blocks(norms), axis=2)))
+        return (half[:, :, None] * half[:, None, :]).ravel()

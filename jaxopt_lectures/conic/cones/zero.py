@@ -1,0 +1,47 @@
+"""The cone {0}, of equalities. Its multipliers are free, and need no scaling."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lectures.conic.cones.cone import Cone, Face, Pair
+from jaxopt_lectures.core.records import record
+from jaxopt_lectures.linalg.products import max_norm
+
+
+@record
+class ZeroPair(Pair):
+    z: jax.Array
+
+    def unscaled(self) -> tuple[jax.Array, jax.Array]:
+        return jnp.zeros_like(self.z), self.z
+
+    def scaled(self) -> tuple[jax.Array, jax.Array]:
+        return self.unscaled()
+
+    def scale(self, rows: jax.Array) -> jax.Array:
+        return rows
+
+    def target(self, level: jax.Array, ds: jax.Array, dz: jax.Array) -> jax.Array:
+        return jnp.zeros_like(ds)
+
+    def urgency(self, ds: jax.Array, dz: jax.Array) -> jax.Array:
+        return jnp.zeros((), ds.dtype)
+
+    def moved(self, ds: jax.Array, dz: jax.Array, tau: jax.Array) -> Self:
+        return type(self)(z=(self.z + dz) / tau)
+
+
+class Zero(Cone):
+    def start(self, b: jax.Array, present: jax.Array) -> Pair:
+        return ZeroPair(z=jnp.zeros_like(b))
+
+    def degree(self, present: jax.Array) -> int:
+        return 0
+
+    def violation(self, s: jax.Array) -> jax.Array:
+        return max_norm(s)
+
+    def face(self, s: jax.Array, z: jax.Array) -> Face:
+        return Face(jnp.ones(self.size, bool))

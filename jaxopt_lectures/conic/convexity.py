@@ -1,0 +1,24 @@
+"""Whether a quadratic cost is convex."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lectures.linalg.cholesky import solve_positive_definite
+from jaxopt_lectures.linalg.products import diagonal, outer
+from jaxopt_lectures.linalg.symmetric import equilibrate
+
+_SLACK = 1e-9  # Relative to the largest row sum. A file or a long sum holds few more digits.
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def is_convex(P: jax.Array, sign: int = 1) -> jax.Array:
+    """False if sign·P curves downward by more than rounding. A P that is not finite passes."""
+    P = P.astype(jnp.result_type(P, 0.0, jnp.float32))
+    units = equilibrate(P + P.T)
+    scaled = sign * (P + P.T) * outer(units, units)
+    slack = max(_SLACK, 16 * float(jnp.finfo(P.dtype).eps))
+    shift = slack * (1 + jnp.max(jnp.sum(jnp.abs(scaled), axis=0)))
+    shifted = scaled + shift * jnp.eye(len(P), dtype=P.dtype)
+    return solve_positive_definite(shifted, diagonal(P))[1] | ~jnp.isfinite(shift)

@@ -1,0 +1,66 @@
+"""How close an iterate is to proving that a program is solved, infeasible or unbounded."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lectures.conic.form import Form
+from jaxopt_lectures.conic.newton import Point
+from jaxopt_lectures.core.records import record
+from jaxopt_lectures.linalg.products import dot, max_norm, vecmat
+
+_LEAST_COST = 0.2  # The gap is relative to the cost, plus this power of the machine epsilon.
+_MARGIN = 16  # In machine epsilons: what a certificate gains must be more than rounding.
+
+
+@record
+class Residuals:
+    """The errors of a solution in the scaled program, each relative to the terms that it sums."""
+
+    primal: jax.Array
+    dual: jax.Array
+    gap: jax.Array
+
+    @property
+    def largest(self) -> jax.Array:
+        return jnp.maximum(jnp.maximum(self.primal, self.dual), self.gap)
+
+
+def residuals_of(form: Form, point: Point, s: jax.Array, z: jax.Array) -> Residuals:
+    x, sizes = point.x, abs(form.C)
+    primal_terms = sizes.times(jnp.abs(x)) + jnp.abs(form.b)
+    dual_terms = sizes.adjoint(jnp.abs(z)) + jnp.abs(form.q)
+    if form.P is not None:
+        dual_terms += vecmat(jnp.abs(x), jnp.abs(form.P))
+    # These three add up to the duality gap, and must not be allowed to cancel.
+    gap = dot(*form.cones.scaled(point.pairs)) + abs(dot(x, point.rx)) + abs(dot(z, point.rz))
+    primal = max_norm(point.rz / (primal_terms + 1))
+    if not form.cones.is_separable.all():
+        # A block of s drifts from b − Cx along its largest eigenvalues, where that does no harm.
+        primal = jnp.minimum(primal, form.cones.violation(form.slack(x)))
+    return Residuals(
+        primal=primal,
+        dual=max_norm(point.rx / (dual_terms + 1)),
+        gap=gap / (jnp.abs(form.cost(x)) + float(jnp.finfo(x.dtype).eps) ** _LEAST_COST),
+    )
+
+
+def farkas_error(form: Form, z: jax.Array) -> jax.Array:
+    """Cᵀz = 0 with bᵀz < 0 proves that no x is feasible. An error ε, that none is within 1/ε."""
+    return _relative(max_norm(form.C.adjoint(z)), form.b, z)
+
+
+def ray_error(form: Form, x: jax.Array, s: jax.Array) -> jax.Array:
+    """Px = 0 and Cx + s = 0 with qᵀx < 0 prove that the cost falls for ever along x."""
+    image = form.C.times(x)
+    best_slack = jnp.where(form.cones.is_inequality, jnp.maximum(-image, 0), 0)
+    error = max_norm(image + jnp.where(form.cones.is_separable, best_slack, s))
+    if form.P is not None:  # Row by row: a slight curvature is a curvature.
+        sizes = jnp.max(jnp.abs(form.P), axis=0)
+        error = jnp.maximum(error, max_norm(form.curvature(x) / jnp.where(sizes > 0, sizes, 1)))
+    return _relative(error, form.q, x)
+
+
+def _relative(error: jax.Array, costs: jax.Array, direction: jax.Array) -> jax.Array:
+    terms = costs * direction
+    gain = -jnp.sum(terms + _MARGIN * jnp.finfo(error.dtype).eps * jnp.abs(terms))
+    return jnp.where(gain > 0, error / jnp.minimum(gain, max_norm(direction)), jnp.inf)

@@ -1,0 +1,40 @@
+"""Reads a problem file, in the format that its name gives."""
+
+import gzip
+import os
+import pathlib
+import zlib
+
+from jaxopt_lectures.conic.files.mps import read_mps
+from jaxopt_lectures.conic.files.sdpa import read_sdpa
+from jaxopt_lectures.conic.program import ConicProgram
+
+_READERS = {".mps": read_mps, ".qps": read_mps, ".dat-s": read_sdpa, ".sdpa": read_sdpa}
+
+
+def read_problem(path: str | os.PathLike[str]) -> ConicProgram:
+    """The program in an MPS or QPS file (`.mps`, `.qps`) or a sparse SDPA file (`.dat-s`, `.sdpa`).
+
+    The extension may be in any letter case, and `.gz` may follow it. The arrays are NumPy's
+    float64. MPS and QPS need the `files` extra.
+
+    Raises:
+        ValueError: If the file is malformed, or its program is too large, non-convex or has
+            integer variables.
+    """
+    path = pathlib.Path(path)
+    name = path.name.lower()
+    read = _READERS.get(pathlib.Path(name.removesuffix(".gz")).suffix)
+    if read is None:
+        raise ValueError(
+            f"{path}: the name must end in one of {', '.join(_READERS)}, or that and .gz."
+        )
+    try:
+        opener = gzip.open if name.endswith(".gz") else open
+        with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
+            program = read(file.read().split("\n"))
+        return program.staged(program.own_starts(None, None))
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise ValueError(f"{path}: the gzip file is truncated or damaged ({error}).") from error
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error

@@ -1,0 +1,121 @@
+"""The sparse format of SDPA: four header items, and then one matrix entry a line."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxopt_lectures.conic.semidefinite import SemidefiniteProgram
+from jaxopt_lectures.conic.size import check_size
+
+_BLANKS = str.maketrans(",(){}", "     ")
+_COMMENT = re.compile(r'["*=].*')  # `=` begins a label, as in `3 = mDIM`.
+
+Line = tuple[int, list[str]]  # Its number, and its words.
+
+
+def read_sdpa(text: list[str]) -> SemidefiniteProgram:
+    words = (_COMMENT.sub("", line).translate(_BLANKS).split() for line in text)
+    lines = ((number, found) for number, found in enumerate(words, 1) if found)
+    (size,) = _header(lines, 1, _positive, "number of variables")
+    (count,) = _header(lines, 1, _positive, "number of blocks")
+    orders = _header(lines, count, _order, "block sizes")
+    shapes = [(order, order) if order > 0 else (-order,) for order in orders]
+    check_size(size, 0, sum(map(math.prod, shapes)))
+    c = np.array(_header(lines, size, _finite, "costs"))
+
+    blocks = [np.zeros((size + 1, *shape)) for shape in shapes]
+    seen: dict[tuple[int, ...], tuple[int, float]] = {}
+    for number, found in lines:
+        place, value = _entry(number, found, size, orders)
+        first, old = seen.setdefault(place, (number, value))
+        if old != value:
+            raise ValueError(
+                f"line {number} gives {value} for the entry that line {first} set to {old}."
+            )
+        matrix, block, i, j = place
+        target = blocks[block - 1][matrix]
+        if target.ndim == 1:
+            target[i - 1] = value
+        else:
+            target[i - 1, j - 1] = target[j - 1, i - 1] = value
+    # The format has no end mark. Files list F₀, F₁, … in turn, so one cut short lacks the last.
+    if not any(place[0] == size for place in seen):
+        last = max((number for number, _ in seen.values()), default=len(text))
+        raise ValueError(f"truncated after line {last}: matrix {size} has no entries.")
+    return SemidefiniteProgram(c, [b[0] for b in blocks], [b[1:] for b in blocks])
+
+
+def _header(lines: Iterator[Line], count: int, parse: Callable[[str], Any], what: str) -> list[Any]:
+    """`count` numbers, which may take several lines. Text may follow them on the last."""
+    values: list[Any] = []
+    number = 0
+    for number, words in lines:
+        missing = count - len(values)
+        values += [_parsed(number, word, parse, f"the {what}") for word in words[:missing]]
+        if words[missing:] and words[missing][0] in "+-.0123456789":
+            raise ValueError(f"line {number}: the {what} should end after {count} numbers.")
+        if len(values) == count:
+            return values
+    where = f"after line {number}" if number else "in the header"
+    raise ValueError(
+        f"truncated {where}: expected {count} numbers for the {what}, found {len(values)}."
+    )
+
+
+def _entry(
+    number: int, words: list[str], size: int, orders: list[int]
+) -> tuple[tuple[int, ...], float]:
+    """The matrix, block, row and column, in the upper triangle; and the value."""
+    if len(words) != 5:
+        raise ValueError(
+            f"line {number} is truncated or malformed: an entry has 5 numbers (matrix, block, row, "
+            f"column, value), not {len(words)}."
+        )
+    matrix, block, i, j = (_parsed(number, word, _whole, "an index") for word in words[:4])
+    order = orders[block - 1] if 1 <= block <= len(orders) else 0
+    ranges = [
+        ("matrix", matrix, 0, size),
+        ("block", block, 1, len(orders)),
+        ("row", i, 1, abs(order)),
+        ("column", j, 1, abs(order)),
+    ]
+    for name, index, low, high in ranges:
+        if not low <= index <= high:
+            raise ValueError(f"line {number}: {name} {index} is outside {low} to {high}.")
+    if order < 0 and i != j:
+        raise ValueError(
+            f"line {number}: block {block} is diagonal, so it has no entry ({i}, {j})."
+        )
+    return (matrix, block, min(i, j), max(i, j)), _parsed(number, words[4], _finite, "a value")
+
+
+def _parsed(number: int, word: str, parse: Callable[[str], Any], what: str) -> Any:
+    try:
+        return parse(word)
+    except ValueError:
+        raise ValueError(f"line {number}: {word!r} is not valid as {what}.") from None
+
+
+def _finite(word: str) -> float:
+    return _requiring(math.isfinite, float(word.lower().replace("d", "e")))  # Fortran's 1d-3.
+
+
+def _whole(word: str) -> int:
+    return int(_requiring(float.is_integer, float(word)))
+
+
+def _positive(word: str) -> int:
+    return _requiring(lambda number: number > 0, _whole(word))
+
+
+def _order(word: str) -> int:
+    return _requiring(bool, _whole(word))
+
+
+def _requiring(test: Callable[[Any], bool], number: Any) -> Any:
+    if not test(number):
+        raise ValueError(number)
+    return number

@@ -1,0 +1,60 @@
+"""The one form in which the solver sees every program."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lectures.conic.cones.product import Product
+from jaxopt_lectures.conic.rows import Rows
+from jaxopt_lectures.core.box import Box
+from jaxopt_lectures.linalg.products import dot, vecmat
+
+INFINITY = 1e20  # As in MPS files, a limit this far away is no limit.
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """Minimise ½xᵀPx + qᵀx with Cx + s = b and s in the `cones`.
+
+    Attributes:
+        P: Symmetric, or None for zero.
+        present: Which rows count. The others have b = 0.
+        box: The bounds, which are also the last rows of C and the last cone; or None.
+    """
+
+    P: jax.Array | None
+    q: jax.Array
+    C: Rows
+    b: jax.Array
+    present: jax.Array
+    cones: Product
+    box: Box | None
+
+    def curvature(self, x: jax.Array) -> jax.Array:
+        """Px."""
+        return jnp.zeros_like(x) if self.P is None else vecmat(x, self.P)
+
+    def cost(self, x: jax.Array) -> jax.Array:
+        return dot(x, self.curvature(x) / 2 + self.q)
+
+    def slack(self, x: jax.Array) -> jax.Array:
+        return jnp.where(self.present, self.b - self.C.times(x), 0)
+
+    @functools.cached_property
+    def fixed(self) -> jax.Array:
+        return jnp.zeros(len(self.q), bool) if self.box is None else self.box.fixed
+
+    @functools.cached_property
+    def origin(self) -> jax.Array:
+        """The fixed variables' values, and zero for the others."""
+        return jnp.where(self.fixed, 0 if self.box is None else self.box.lower, 0 * self.q)
+
+    def with_fixed_sides(self, z: jax.Array, gradient: jax.Array) -> jax.Array:
+        """`z`, with multipliers for the fixed variables' bounds that balance `gradient` + Cᵀz."""
+        if self.C.diagonals is None:
+            return z
+        missing = jnp.where(self.fixed, gradient + self.C.adjoint(z), 0)
+        sides = jnp.maximum(-self.C.diagonals * missing, 0).ravel()
+        return z + jnp.pad(sides, (self.C.num_dense, 0))

@@ -1,0 +1,184 @@
+"""What linear, quadratic and semidefinite programs share."""
+
+import abc
+import functools
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_lectures.conic.arrays import as_array, check_shape
+from jaxopt_lectures.conic.conditions import ConicConditions
+from jaxopt_lectures.conic.cones.cone import Cone
+from jaxopt_lectures.conic.cones.nonnegative import Nonnegative
+from jaxopt_lectures.conic.cones.product import Product
+from jaxopt_lectures.conic.cones.zero import Zero
+from jaxopt_lectures.conic.form import INFINITY, Form
+from jaxopt_lectures.conic.rows import Rows
+from jaxopt_lectures.conic.size import check_size
+from jaxopt_lectures.core.bounds import as_bounds
+from jaxopt_lectures.core.box import Box
+from jaxopt_lectures.core.each import one_solve
+from jaxopt_lectures.core.options import store_setting
+from jaxopt_lectures.core.problem import BatchSizes, Conditions, Multipliers, Problem, Solution
+from jaxopt_lectures.core.records import PyTree, Scalar, spec
+from jaxopt_lectures.linalg.products import dot, vecmat
+
+Constraint = tuple[Cone, jax.Array, jax.Array]  # A cone, and its parts of Cᵀ and of b.
+
+
+@spec
+class ConicProgram(Problem):
+    """A subclass adds the fields `A`, `b` and `bounds`, a cost, and inequalities.
+
+    Attributes:
+        constant: Added to the cost.
+        maximize: Whether to maximise the cost. `value` is the cost either way, and the
+            multipliers are those of minimising its negative.
+    """
+
+    _: KW_ONLY
+    constant: Scalar = 0.0
+    maximize: bool = False
+
+    _solver_name: ClassVar[str] = "InteriorPoint"
+    _linear_name: ClassVar[str]  # The field that holds the cost's vector.
+    _array_names: ClassVar[tuple[str, ...]]
+
+    def __post_init__(self) -> None:
+        for name in self._array_names:
+            object.__setattr__(self, name, as_array(name, getattr(self, name)))
+        object.__setattr__(self, "bounds", as_bounds(self._field("bounds")))
+        store_setting(self, "constant")
+        if not isinstance(self.maximize, bool | np.bool_):
+            raise TypeError(f"`maximize` must be True or False, got {self.maximize!r}.")
+        object.__setattr__(self, "maximize", bool(self.maximize))
+
+    def _field(self, name: str) -> Any:
+        return getattr(self, name, None)
+
+    def _arrays(self) -> list[Any]:
+        return jax.tree.leaves([self._field(name) for name in self._array_names])
+
+    @abc.abstractmethod
+    def _count_inequalities(self, size: int) -> int:
+        """Their rows, after checking their shapes for `size` variables."""
+
+    @abc.abstractmethod
+    def _inequalities(self, dtype: Any) -> list[Constraint]: ...
+
+    @abc.abstractmethod
+    def _unpack(self, parts: list[jax.Array]) -> PyTree:
+        """`multipliers.ineq`, from a vector for each of `_inequalities`."""
+
+    @abc.abstractmethod
+    def _pack(self, ineq: PyTree) -> list[jax.Array]:
+        """The reverse of `_unpack`."""
+
+    @property
+    def _sign(self) -> int:
+        return -1 if self.maximize else 1
+
+    def _variables(self) -> jax.ShapeDtypeStruct:
+        """The shape and dtype of x, after checking those of the data."""
+        name = self._linear_name
+        (size,) = check_shape(name, self._field(name), (None,), "one entry for each variable")
+        if size == 0:
+            raise ValueError(f"`{name}` is empty, so there is nothing to optimise.")
+        if "P" in self._array_names:
+            check_shape("P", self._field("P"), (size, size), f"`{name}` has {size} entries")
+        check_shape("constant", self.constant, (), "it is one number")
+        floats = [a.dtype for a in self._arrays() if jnp.issubdtype(a.dtype, jnp.floating)]
+        dtype = (
+            jax.dtypes.canonicalize_dtype(
+                functools.reduce(jnp.promote_types, floats, np.dtype("float32"))
+            )
+            if floats
+            else jnp.result_type(float)
+        )
+        rows = self._count_rows("A", "b", size), self._count_inequalities(size)
+        check_size(size, *rows, dtype.itemsize)
+        return jax.ShapeDtypeStruct((size,), dtype)
+
+    def _count_rows(self, left: str, right: str, size: int) -> int:
+        matrix, vector = self._field(left), self._field(right)
+        if matrix is None and vector is None:
+            return 0
+        if matrix is None or vector is None:
+            raise ValueError(f"`{left}` and `{right}` go together: give both, or neither.")
+        rows, _ = check_shape(left, matrix, (None, size), f"there are {size} variables")
+        return check_shape(right, vector, (rows,), f"`{left}` has {rows} rows")[0]
+
+    def staged(self, x: PyTree, batch_sizes: BatchSizes = (None,)) -> Self:
+        like = one_solve(self)._variables()
+        check_shape("x0", x, like.shape, f"there are {like.size} variables")
+        if (bounds := self._field("bounds")) is not None:
+            bounds.per_leaf(like)
+        return self
+
+    def own_starts(self, count: int | None, key: jax.Array | None) -> PyTree:
+        if count is not None:
+            raise ValueError("A convex program needs no further starts: call `solve`.")
+        like = one_solve(self)._variables()
+        return np.zeros(like.shape, like.dtype)
+
+    def evaluate(self, x: PyTree) -> tuple[jax.Array, PyTree]:
+        x, P = jnp.asarray(x), self._field("P")
+        slope = self._field(self._linear_name) + (0 if P is None else vecmat(x, P) / 2)
+        value = dot(slope, x)
+        return value + jnp.asarray(self.constant, value.dtype), None
+
+    def conditions(self, near: Solution) -> Conditions:
+        return ConicConditions(self, near)
+
+    def _sides(self) -> dict[str, int]:
+        """The sides on which x is bounded, and the sign of x in each one's row."""
+        bounds, signs = self._field("bounds"), {"lower": -1, "upper": 1}
+        return {name: signs[name] for name in signs if jax.tree.leaves(getattr(bounds, name, None))}
+
+    def _form(self) -> Form:
+        like = self._variables()
+        size, dtype, parts = like.size, like.dtype, []
+        if self._count_rows("A", "b", size):
+            A, b = (jnp.asarray(self._field(name), dtype) for name in "Ab")
+            parts.append((Zero(len(b)), A.T, b))
+        # One absent row spares all that follows the case of no rows.
+        absent = Nonnegative(1), jnp.zeros((size, 1), dtype), jnp.full(1, jnp.inf, dtype)
+        cones, columns, limits = zip(*parts + self._inequalities(dtype) or [absent], strict=True)
+        box, diagonals = None, None
+        if sides := self._sides():
+            box = Box.of(self._field("bounds").per_leaf(like), like, dtype)
+            diagonals = jnp.outer(np.array([*sides.values()], dtype), jnp.ones(size, dtype))
+            cones += (Nonnegative(diagonals.size),)
+            limits += tuple(sign * getattr(box, name) for name, sign in sides.items())
+        product, b, P = Product(cones), jnp.concatenate(limits), self._field("P")
+        present = ~((b >= INFINITY) & product.is_inequality)
+        return Form(
+            P=None if P is None else self._sign * (jnp.asarray(P, dtype) + P.T.astype(dtype)) / 2,
+            q=self._sign * jnp.asarray(self._field(self._linear_name), dtype),
+            C=Rows(jnp.concatenate(columns, axis=1), diagonals),
+            b=jnp.where(present, b, 0),
+            present=present,
+            cones=product,
+            box=box,
+        )
+
+    def _multipliers(self, form: Form, z: jax.Array) -> Multipliers:
+        """The multipliers of the standard form, shaped like the constraints."""
+        parts = [part for _, part in form.cones.zip(form.cones.cones, z)]
+        found: dict[str, Any] = {}
+        if self._field("A") is not None:
+            found["eq"] = parts.pop(0) if form.cones.num_equalities else z[:0]
+        if self._field("bounds") is not None:
+            found["lower"] = found["upper"] = jnp.zeros_like(form.q)
+        if sides := self._sides():
+            found |= zip(sides, parts.pop().reshape(len(sides), -1), strict=True)
+        return Multipliers(ineq=self._unpack(parts), **found)
+
+    def _flat(self, form: Form, multipliers: Multipliers) -> jax.Array:
+        """The reverse of `_multipliers`."""
+        dense = [*jax.tree.leaves(multipliers.eq), *self._pack(multipliers.ineq)]
+        absent = jnp.zeros(form.C.num_dense - sum(map(len, dense)), form.q.dtype)
+        return jnp.concatenate([*dense, absent, *(getattr(multipliers, n) for n in self._sides())])

@@ -1,0 +1,102 @@
+"""Takes fixed variables and idle rows out of a program, and gives the rest units of its own."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxopt_lectures.conic.form import Form
+from jaxopt_lectures.core.records import record
+from jaxopt_lectures.linalg.products import outer
+
+_PASSES = 8  # Of Ruiz's method; each halves the logarithm of a row's or column's norm.
+# In machine epsilons. Inequalities that leave a single point may, once rounded, leave none, and
+# their multipliers would then run away.
+_LEEWAY = 16
+
+
+@record
+class Scaling:
+    """x = origin + `columns`·x̂ and ŝ = `rows`·s, and the cost is multiplied by `cost`.
+
+    A fixed variable and an absent row have the factor zero. `q` and `b` are the scaled ones.
+    """
+
+    columns: jax.Array
+    rows: jax.Array
+    cost: jax.Array
+    q: jax.Array
+    b: jax.Array
+
+    def apply(self, form: Form) -> Form:
+        root = self.columns * jnp.sqrt(self.cost)
+        return Form(
+            P=None if form.P is None else form.P * outer(root, root),
+            q=self.q,
+            C=form.C.rescaled(self.rows, self.columns),
+            b=self.b,
+            present=self.rows > 0,
+            cones=form.cones,
+            box=None,
+        )
+
+
+def scaling_of(form: Form) -> Scaling:
+    """Rows and columns of C get a largest entry near 1, and then so do a typical x and cost."""
+    free, separable = ~form.fixed, form.cones.is_separable
+    q, b = form.q + form.curvature(form.origin), form.slack(form.origin)
+    leeway = _LEEWAY * jnp.finfo(b.dtype).eps
+    rounding = leeway * abs(form.C).times(jnp.abs(form.origin))
+    b = jnp.where(jnp.abs(b) <= rounding / 4, 0, b)
+    empty = separable & (abs(form.C).times(free.astype(q.dtype)) == 0)
+    present = form.present & ~(empty & form.cones.is_inequality & (b >= 0))
+    rows, columns = _equilibrate(form, present.astype(q.dtype), free.astype(q.dtype))
+
+    unit = Scaling(columns=columns, rows=rows, cost=jnp.ones_like(q[0]), q=columns * q, b=rows * b)
+    balanced = unit.apply(form)
+    bend = 0 if balanced.P is None else _typical(jnp.max(jnp.abs(balanced.P), axis=0))
+    slope = _typical(jnp.abs(unit.q))
+    length = _length(replace(balanced, b=jnp.where(empty, 0, unit.b)), slope / bend)
+    cost = 1 / _or_one(jnp.maximum(slope, bend * length) * length)
+    # A row without variables can only fail, and then it should fail by 1.
+    rows = jnp.where(empty & (b != 0), present / jnp.abs(b), rows / length)
+    spare = leeway * (1 + rows * jnp.abs(b)) + rows * rounding
+    b = rows * b + jnp.where(present & ~empty & form.cones.is_inequality, spare, 0)
+    return Scaling(columns=columns * length, rows=rows, cost=cost, q=unit.q * (length * cost), b=b)
+
+
+def _equilibrate(form: Form, rows: jax.Array, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Ruiz's method (2001) on the dense rows. Bounds follow their variables."""
+    sizes, count = jnp.abs(form.C.columns), form.C.num_dense
+    cones = form.cones if form.box is None else replace(form.cones, cones=form.cones.cones[:-1])
+
+    def improve(_: int, units: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        rows, columns = units
+        scaled = sizes * outer(columns, rows)
+        return (
+            rows * cones.balance(jnp.max(scaled, axis=0)),
+            columns / jnp.sqrt(_or_one(jnp.max(scaled, axis=1))),
+        )
+
+    dense, columns = lax.fori_loop(0, _PASSES, improve, (rows[:count], columns))
+    sides = rows[count:].reshape(-1, len(columns)) / _or_one(columns)
+    return jnp.concatenate([dense, sides.ravel()]), columns
+
+
+def _length(form: Form, to_minimum: jax.Array) -> jax.Array:
+    """A guess at the size of x: how far zero is from feasible, or else how far x may go."""
+    lacking = (form.b < 0) | form.cones.is_equality | ~form.cones.is_separable
+    shortfall = _typical(jnp.where(lacking, jnp.abs(form.b), 0))
+    room = jnp.min(jnp.where(form.b > 0, form.b, jnp.inf))
+    reach = jnp.minimum(room, jnp.where(to_minimum > 0, to_minimum, jnp.inf))
+    return _or_one(jnp.where(shortfall > 0, shortfall, reach))
+
+
+def _typical(sizes: jax.Array) -> jax.Array:
+    """The mean of those that are not zero."""
+    return jnp.sum(sizes) / jnp.maximum(jnp.sum(sizes > 0, dtype=sizes.dtype), 1)
+
+
+def _or_one(sizes: jax.Array) -> jax.Array:
+    return jnp.where((sizes > 0) & (sizes < jnp.inf), sizes, 1)

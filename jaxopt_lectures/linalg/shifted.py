@@ -1,0 +1,58 @@
+"""Triangular factors of semi-definite matrices, after the least shift that lets them exist."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+from jax import lax
+
+from jaxopt_lectures.linalg.cholesky import cholesky
+from jaxopt_lectures.linalg.lapack import SMALL_ORDER, library_call
+from jaxopt_lectures.linalg.products import diagonal, matmul, matvec, vecmat
+
+
+@dataclasses.dataclass(frozen=True)
+class Triangle:
+    """A lower triangular L. A small one is kept `inverted`, so that its solves are products."""
+
+    matrix: jax.Array
+    inverted: bool
+
+    def forward(self, rhs: jax.Array) -> jax.Array:
+        """L⁻¹b, for a vector or a matrix."""
+        if self.inverted:
+            return (matvec if rhs.ndim == 1 else matmul)(self.matrix, rhs)
+        return self._substitute(rhs, 0)
+
+    def backward(self, rhs: jax.Array) -> jax.Array:
+        """L⁻ᵀb, for a vector."""
+        return vecmat(rhs, self.matrix) if self.inverted else self._substitute(rhs, 1)
+
+    def _substitute(self, rhs: jax.Array, transposed: int) -> jax.Array:
+        solve = functools.partial(jax.scipy.linalg.solve_triangular, trans=transposed, lower=True)
+        return library_call(solve, self.matrix, rhs)
+
+
+def shifted_cholesky(matrix: jax.Array, floor: jax.Array | float) -> Triangle:
+    """LLᵀ = A + diag(floor + r·Aᵢᵢ), where r grows from rounding until that is definite."""
+    small, identity = len(matrix) <= SMALL_ORDER, jnp.eye(len(matrix), dtype=matrix.dtype)
+    large = functools.partial(jnp.linalg.cholesky, symmetrize_input=False)
+
+    def attempt(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        shifted = matrix + (floor + carry[0] * diagonal(matrix)) * identity
+        factor = cholesky(shifted)[1] if small else library_call(large, shifted)
+        return 10 * carry[0], jnp.all(jnp.isfinite(diagonal(factor))), factor
+
+    least = jnp.asarray(4 * jnp.finfo(matrix.dtype).eps, matrix.dtype)
+    start: tuple[jax.Array, ...] = least, jnp.array(False), matrix
+    return Triangle(lax.while_loop(lambda c: ~c[1] & (c[0] < 1), attempt, start)[2], small)
+
+
+def shifted_qr(matrix: jax.Array, floor: jax.Array | float) -> tuple[jax.Array, Triangle]:
+    """B = QLᵀ with LLᵀ = BᵀB + diag(floor + rounding), by Householder's method."""
+    rounding = (4 * jnp.finfo(matrix.dtype).eps) ** 2 * jnp.sum(matrix**2, axis=0)
+    stacked = jnp.concatenate([matrix, jnp.diag(jnp.sqrt(floor + rounding))])
+    Q, R = library_call(lambda a: tuple(jnp.linalg.qr(a)), stacked)
+    return Q[: len(matrix)], Triangle(R.T, inverted=False)

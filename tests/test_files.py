@@ -1,0 +1,180 @@
+"""Problem files, the command line, and the public sets."""
+
+import gzip
+import json
+
+import chex
+import numpy as np
+import pytest
+
+import jaxopt_lectures as jl
+from benchmarks.program_sets import SETS, listed
+from jaxopt_lectures.__main__ import main
+
+pytest.importorskip("highspy")
+
+# In fixed columns: names with blanks, a row named like a number, and a set with no name.
+FIXED = """\
+NAME          SMALL
+ROWS
+ N  COST
+ L  ROW 1
+ G  7
+ E  SUM
+COLUMNS
+    X 1       COST               1.0   ROW 1              1.0
+    X 1       7                  1.0
+    Y         COST               2.0   ROW 1              1.0
+    Y         SUM               -1.0
+    Z         COST              -1.0   SUM                1.0
+RHS
+              ROW 1              4.0   7                  1.0
+              SUM                7.0   COST               3.0
+RANGES
+    7         ROW 1              2.5
+BOUNDS
+ UP BND       X 1                4.0
+ UP BND       Y                 -1.0
+QUADOBJ
+    X 1       X 1                2.0
+    X 1       Y                  1.0
+    Y         Y                  2.0
+ENDATA
+"""
+FREE = "\n".join(
+    " " * line.startswith(" ") + "\t".join(line.split())
+    for line in FIXED.replace("X 1", "a_long_name").replace("ROW 1", "first_row").split("\n")
+)
+SDPA = """\
+"A comment.
+2 = mDIM
+2 = nBLOCK
+{2, -1}
+(1.0, 4.0)
+0 1 1 2 -1.0
+0 2 1 1 0.25
+1 1 1 1 1.0
+2 1 2 2 1.0D0
+2 2 1 1 1.0
+"""
+SAVINGS = {
+    "plain": lambda text: text,
+    "windows": lambda text: "\ufeff" + text.replace("\n", "  \r\n\r\n"),
+    "old mac": lambda text: text.replace("\n", "\r").rstrip(),
+    "lower case": str.lower,
+    "comments": lambda text: text.replace("\n", "\n* a remark\n"),
+}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(name, text):
+        data = text.encode()
+        (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith("GZ") else data)
+        return tmp_path / name
+
+    return save
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.qps", FIXED), ("a.MPS.GZ", FREE)], ids=["fixed", "free"]
+)
+def test_mps(saved, name, text, saving):
+    p = jl.read_problem(saved(name, SAVINGS[saving](text)))
+    assert p.P.tolist() == [[2, 1, 0], [1, 2, 0], [0, 0, 0]] and p.q.tolist() == [1, 2, -1]
+    assert (p.constant, p.maximize, p.A.tolist(), p.b.tolist()) == (-3, False, [[0, -1, 1]], [7])
+    assert p.G.tolist() == [[1, 1, 0], [-1, -1, 0], [-1, 0, 0]] and p.h.tolist() == [4, -1.5, -1]
+    assert p.bounds.lower.tolist() == [0, -np.inf, 0]
+    assert p.bounds.upper.tolist() == [4, -1, np.inf]
+
+
+@pytest.mark.parametrize("sense", ["OBJSENSE\n    MAX", "objsense maximize"])
+def test_a_linear_program_to_maximise(saved, sense):
+    text = FIXED[: FIXED.index("QUADOBJ")].replace("ROWS", f"{sense}\nROWS") + "ENDATA"
+    program = jl.read_problem(saved("a.mps", text))
+    assert isinstance(program, jl.LinearProgram) and program.maximize
+    assert program.value(np.array([1.0, 1.0, 0.0])) == 0
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+def test_sdpa(saved, saving):
+    program = jl.read_problem(saved("a.Dat-S.GZ", SAVINGS[saving](SDPA)))
+    F0 = [np.array([[0, -1], [-1, 0]]), np.array([0.25])]
+    F = [np.array([np.diag([1, 0]), np.diag([0, 1])]), np.array([[0], [1]])]
+    chex.assert_trees_all_equal((program.c, program.F0, program.F), (np.array([1, 4]), F0, F))
+
+
+MARKER = "    M         'MARKER'                 'INTORG'\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.lp", FIXED, "must end in"),
+        ("a.mps.gz", FIXED, "gzip"),
+        ("a.mps", "", "truncated"),
+        ("a.mps", FIXED[:400], "truncated"),
+        ("a.mps", FIXED.replace("COLUMNS\n", f"COLUMNS\n{MARKER}"), "line 8: integer"),
+        ("a.mps", FIXED.replace(" UP BND       Y", " BV BND       Y"), "line 20: integer"),
+        ("a.mps", FIXED.replace("Y                  1.0", "Y                  3.0"), "non-convex"),
+        ("a.mps", FIXED.replace("2.5", "2,5"), "line 17: '2,5' is not a number"),
+        ("a.mps", FIXED.replace(" E  SUM", " E  SUN"), "row 'SUM'"),
+        ("a.mps", FIXED.replace("BND       Y", "BND       W"), "column 'W'"),
+        ("a.mps", FIXED.replace("RANGES", "SOS"), "line 16: 'SOS'"),
+        ("a.mps", FREE.replace("ENDATA", " Y a_long_name 1\nENDATA"), "one triangle"),
+        ("a.mps", FREE.replace("RANGES", " SUM 8\nRANGES"), "duplicate"),
+        ("a.sdpa", "", "truncated"),
+        ("a.sdpa", SDPA[:-6], "line 10 is truncated"),
+        ("a.sdpa", SDPA[: SDPA.index("2 1 2 2")], "truncated after line 8"),
+        ("a.sdpa", SDPA.replace("0.25", "nan"), "line 7: 'nan'"),
+        ("a.sdpa", SDPA.replace("(1.0, 4.0)", "1.0"), "line 6: the costs"),
+        ("a.sdpa", SDPA + "2 1 3 1 1.0", "line 11: row 3 is outside"),
+        ("a.sdpa", SDPA + "0 1 2 1 5.0", "line 11 .* line 6"),
+        ("a.sdpa", "1\n1\n1000000\n1.0", "too large"),
+    ],
+    ids=lambda value: value if len(value) < 40 else "",
+)
+def test_a_bad_file_is_refused_with_its_cause(saved, name, text, message):
+    with pytest.raises(ValueError, match=f"{name}: .*{message}"):
+        jl.read_problem(saved(name, text))
+
+
+def test_the_command_line(saved, capsys):
+    """The cost is x² + xy + y² + x + y − 10, least at x = 2.5 and y = −1."""
+    assert main(["solve", str(saved("a.qps", FIXED)), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["status"] == "CONVERGED" and report["gap"] < 1e-8
+    assert [report["value"], *report["x"]] == pytest.approx([-3.75, 2.5, -1, 6])
+
+    assert (
+        main(
+            [
+                "solve",
+                str(saved("b.qps", FIXED.replace("1                4.0", "1                2.0"))),
+            ]
+        )
+        == 1
+    )
+    assert capsys.readouterr().out.split()[:4] == ["status", "INFEASIBLE", "value", "none"]
+    assert main(["solve", "missing.mps"]) == 2 and "missing.mps" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="0"):
+        main(["solve", "--help"])
+
+
+QUICK = ("forplan", "dpklo1", "klein1", "control1")
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        pytest.param(p, id=p.name, marks=[] if p.name in QUICK else [pytest.mark.exhaustive])
+        for name in SETS
+        for p in listed(name)
+        if not p.is_rough
+    ],
+)
+def test_public_problem(problem):
+    result = jl.solve(jl.read_problem(problem.path))
+    status = jl.Status(int(result.status)).name.lower()
+    assert problem.agrees(float(result.value) if result.success else status)
