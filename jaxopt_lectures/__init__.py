@@ -6,6 +6,9 @@ from jaxopt_lectures.conic.files.reader import read_problem
 from jaxopt_lectures.conic.interior_point import InteriorPoint
 from jaxopt_lectures.conic.quadratic import LinearProgram, QuadraticProgram
 from jaxopt_lectures.conic.semidefinite import SemidefiniteProgram
+from jaxopt_lectures.constrained.augmented_lagrangian import AugmentedLagrangian
+from jaxopt_lectures.constrained.quadratic_penalty import QuadraticPenalty
+from jaxopt_lectures.constrained.sqp import SQP
 from jaxopt_lectures.core.bounds import Bounds
 from jaxopt_lectures.core.each import each
 from jaxopt_lectures.core.finite_sum import FiniteSum
@@ -40,7 +43,7 @@ from jaxopt_lectures.training.optax_solver import Optax
 from jaxopt_lectures.training.proximal_gradient import ProximalGradient
 
 __all__ = [
-    "BFGS",
+    "BFGS", "SQP", "AugmentedLagrangian", "QuadraticPenalty",
     "DFP",
     "LBFGS",
     "BacktrackingSearch",

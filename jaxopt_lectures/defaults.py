@@ -3,40 +3,45 @@
 import functools
 from typing import Any
 
+import jax
 import optax
 
 from jaxopt_lectures.conic.interior_point import InteriorPoint
 from jaxopt_lectures.conic.program import ConicProgram
+from jaxopt_lectures.constrained.augmented_lagrangian import AugmentedLagrangian
+from jaxopt_lectures.constrained.sqp import SQP
 from jaxopt_lectures.core.chart import Chart
 from jaxopt_lectures.core.flat import FlatView
 from jaxopt_lectures.core.least_squares import LeastSquares
 from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.core.solver import Solver
 from jaxopt_lectures.fitting.levenberg_marquardt import LevenbergMarquardt
-from jaxopt_lectures.smooth.bfgs import BFGS
-from jaxopt_lectures.smooth.lbfgs import LBFGS
+from jaxopt_lectures.training.choice import descent_method
 from jaxopt_lectures.training.optax_solver import Optax
-from jaxopt_lectures.training.proximal_gradient import ProximalGradient
 
-# BFGS copes better with poor conditioning; past this size its n² work per step outweighs that.
-_LARGEST_DENSE = 100
+_SQP_VARIABLES, _SQP_ENTRIES = 500, 2**21  # The latter in the constraints' Jacobian.
 
 
 def default_solver(problem: Any, x: PyTree, **options: Any) -> Solver:
-    """`InteriorPoint` for a program; Adam with `has_key`; `ProximalGradient` under a Laplace
-    prior; `LevenbergMarquardt` for a sum of squares; otherwise `BFGS` up to 100 variables, and
-    `LBFGS` beyond."""
+    """The first that applies, as the table in docs/solving.md lists them."""
     if isinstance(problem, ConicProgram):
         return InteriorPoint(**options)
-    chart = Chart(problem, x)
+    chart, size = Chart(problem, x), FlatView(x).size
+    if problem._is_constrained:
+        small = size <= _SQP_VARIABLES and size * _count_constraints(problem, x) <= _SQP_ENTRIES
+        plain = not (chart.is_curved or chart.has_kinks)
+        return (SQP if small and plain else AugmentedLagrangian)(**options)
     if problem.has_key:
         steps = options.pop("max_steps", 10_000)
         return Optax(_annealed_adam(steps), epochs=steps, **options)
-    if chart.has_kinks:
-        return ProximalGradient(**options)
     if isinstance(problem, LeastSquares) and chart.is_gaussian:
         return LevenbergMarquardt(**options)
-    return (BFGS if FlatView(x).size <= _LARGEST_DENSE else LBFGS)(**options)
+    return descent_method(chart, size, **options)
+
+
+def _count_constraints(problem: Any, x: PyTree) -> int:
+    outputs = [staged.program.output for staged in problem._staged_constraints(x).values()]
+    return sum(leaf.size for leaf in jax.tree.leaves(outputs))
 
 
 @functools.lru_cache(maxsize=16)  # A new optimiser would compile anew.

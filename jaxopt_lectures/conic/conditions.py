@@ -1,6 +1,6 @@
 """The optimality conditions of a program, on the faces of the cones that its solution lies on."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ class ConicConditions(Conditions):
 
     All is in the solver's scaling, where a slack and its multiplier can be compared.
     """
+
+    is_balanced: ClassVar[bool] = True
 
     def __init__(self, program: "ConicProgram", near: Solution) -> None:
         self._program, self._dtype = program, near.x.dtype

@@ -33,6 +33,8 @@ class FunctionProblem(Problem):
 
     Attributes:
         bounds: A `Bounds`. The function is never called outside them.
+        eq: A function `(x, *args)`, whose pytree of outputs must be zero.
+        ineq: Likewise, but they must be at most zero.
         prior: One of `jl.priors`, or a pytree prefix of x that holds them, with None for flat.
             It adds −ln p(x) to the value.
         transform: One of `jl.transforms`, or such a prefix. Solvers move its free variables.
@@ -44,6 +46,8 @@ class FunctionProblem(Problem):
 
     _: KW_ONLY
     bounds: Bounds | None = None
+    eq: Callable[..., Any] | None = None
+    ineq: Callable[..., Any] | None = None
     prior: PyTree = None
     transform: PyTree = None
     has_aux: bool = False
@@ -57,6 +61,11 @@ class FunctionProblem(Problem):
         function, args = self._function_and_args()
         if not callable(function):
             raise TypeError(f"`{self._function_name}` must be a function, got {function!r}.")
+        for name in ("eq", "ineq"):
+            if not ((given := getattr(self, name)) is None or callable(given)):
+                raise TypeError(
+                    f"`{name}` must be one function, which may return many constraints; got {given!r}."
+                )
         check_choice("autodiff", self.autodiff, ("auto", "reverse", "forward"))
         check_prefix("prior", self.prior, Prior)
         check_prefix("transform", self.transform, Transform)
@@ -77,6 +86,10 @@ class FunctionProblem(Problem):
     def _count(self) -> int:
         """The value times this is a negative log-posterior."""
         return 1
+
+    @property
+    def _is_constrained(self) -> bool:
+        return self.eq is not None or self.ineq is not None
 
     def _with_prior(self, cost: Term) -> Term:
         def term(x: PyTree) -> tuple[jax.Array, PyTree]:
@@ -119,7 +132,11 @@ class FunctionProblem(Problem):
             self.bounds.per_leaf(x)  # Checks their values, while these can still be seen.
         Chart(one_solve(self), x)  # Likewise.
         staged: dict[str, Any] = {self._function_name: self._staged_function(x, batch_sizes)}
-        return dataclasses.replace(self, **staged)
+        return dataclasses.replace(self, **staged, **self._staged_constraints(x))
+
+    def _staged_constraints(self, x: PyTree) -> dict[str, Any]:
+        args, functions = self._function_and_args()[1], {"eq": self.eq, "ineq": self.ineq}
+        return {name: stage(f, x, *args) for name, f in functions.items() if f is not None}
 
     def _staged_function(self, x: PyTree, batch_sizes: BatchSizes) -> Callable[..., Any]:
         function, args = self._function_and_args()
@@ -131,14 +148,21 @@ class FunctionProblem(Problem):
             Chart(one_solve(self), start_shapes(one_solve(x0))).check_inside(fill(contents), name)
 
     def conditions(self, near: Solution) -> Conditions:
-        return Stationarity(self, near)
+        from jaxopt_lectures.core.lagrangian import KKTConditions  # It builds on this module.
+
+        return KKTConditions(self, near) if self._is_constrained else Stationarity(self, near)
 
     def own_starts(self, count: int | None, key: jax.Array | None) -> PyTree:
         return starts_within(self, count, key)
 
 
-def check_function_problem(problem: Any) -> None:
+def check_function_problem(problem: Any, takes_constraints: bool = False) -> None:
     if isinstance(problem, FunctionProblem):
+        if problem._is_constrained and not takes_constraints:
+            raise ValueError(
+                "The problem has `eq` or `ineq`, which only `SQP`, `AugmentedLagrangian` and "
+                "`QuadraticPenalty` honour. Error bars, `laplace` and `curvature` take none either."
+            )
         return
     if isinstance(problem, Problem):
         found = f"a `{type(problem).__name__}`, which `{problem._solver_name}` solves."

@@ -48,7 +48,7 @@ class LeastSquares(FunctionProblem):
         return self.residuals, self.args
 
     def conditions(self, near: Solution) -> Conditions:
-        return FitStationarity(self, near)
+        return super().conditions(near) if self._is_constrained else FitStationarity(self, near)
 
     def flat_residuals(self, x: PyTree, key: jax.Array | None = None) -> tuple[jax.Array, PyTree]:
         """The residuals at `x` as one real vector, and the aux."""

@@ -41,6 +41,8 @@ class Conditions(abc.ABC):
     or z ends in multipliers, which have no curvature of their own.
     """
 
+    is_balanced: ClassVar[bool] = False  # Whether ∂F/∂z is well scaled, and meant to be formed.
+
     @property
     @abc.abstractmethod
     def unknowns(self) -> jax.Array:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.problem import Conditions, Multipliers, Solution
+from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.core.trees import constant
 from jaxopt_lectures.linalg.operators import LARGEST_DENSE
 from jaxopt_lectures.linalg.qr import whitening
@@ -46,6 +47,9 @@ class Stationarity(Conditions):
 
     def _point(self, z: jax.Array) -> jax.Array:
         return z if self._held is None else jnp.where(self._held, self._rest, z)
+
+    def parameters(self, z: jax.Array) -> PyTree:
+        return self._surface.parameters(self._point(z))
 
     def residual(self, z: jax.Array) -> jax.Array:
         gradient = self._surface.gradient(self._point(z))

@@ -10,9 +10,11 @@ from jaxopt_lectures.core.status import Status
 from jaxopt_lectures.core.trees import is_traced
 from jaxopt_lectures.drivers.implicit import differentiable
 
+_FEASIBLE = 0.5  # The violation, as a power of ε, that a run may have without having converged.
+
 
 def best_run(problem: Problem, runs: Result) -> MultistartResult:
-    """The feasible run with the lowest finite value, or the first if there is none."""
+    """The feasible run with the lowest finite value, or else the one that is least infeasible."""
     index, best = _lowest(runs)
     if is_traced(problem):  # By itself, so that its derivative owes nothing to the other runs.
         contents, fill = split(problem)
@@ -24,6 +26,15 @@ def best_run(problem: Problem, runs: Result) -> MultistartResult:
 
 @jax.jit
 def _lowest(runs: Result) -> tuple[jax.Array, Result]:
-    eligible = jnp.isfinite(runs.value) & (runs.status != Status.INFEASIBLE.value)
-    index = jnp.argmin(jnp.where(eligible, runs.value, jnp.inf))
+    violation = runs.constraint_violation
+    assert violation is not None
+    eligible = jnp.isfinite(runs.value + violation)
+    feasible = violation <= float(jnp.finfo(violation.dtype).eps) ** _FEASIBLE
+    feasible = (feasible | (runs.status == Status.CONVERGED.value)) & eligible
+    feasible &= runs.status != Status.INFEASIBLE.value
+    index = jnp.where(
+        jnp.any(feasible),
+        jnp.argmin(jnp.where(feasible, runs.value, jnp.inf)),
+        jnp.argmin(jnp.where(eligible, violation, jnp.inf)),
+    )
     return index, jax.tree.map(lambda leaf: leaf[index], runs)

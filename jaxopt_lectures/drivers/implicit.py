@@ -23,7 +23,7 @@ from jaxopt_lectures.core.result import Result
 from jaxopt_lectures.core.status import Status
 from jaxopt_lectures.core.trees import is_float, is_traced
 from jaxopt_lectures.drivers.lanes import map_each
-from jaxopt_lectures.linalg.operators import solve_symmetric
+from jaxopt_lectures.linalg.operators import solve_indefinite, solve_symmetric
 
 R = TypeVar("R", bound=Result)
 
@@ -81,7 +81,11 @@ def _propagate(inputs: tuple[Problem, list[Any], Solution, jax.Array]) -> list[j
     here = conditions(theta)
     z = here.unknowns
     pushed = linear_map(lambda theta: conditions(theta).residual(z), theta)(dtheta)
-    dz = -solve_symmetric(linear_map(here.residual, z), pushed, here.basis(), here.num_primal)
+    jacobian = linear_map(here.residual, z)
+    if here.num_primal < z.size:
+        dz = -solve_indefinite(jacobian, pushed, here.num_primal, here.is_balanced)
+    else:
+        dz = -solve_symmetric(jacobian, pushed, here.basis())
 
     def all_but_value(theta: list[Any], z: jax.Array) -> Solution:
         found = replace(conditions(theta).solution(z), value=jnp.zeros_like(solution.value))

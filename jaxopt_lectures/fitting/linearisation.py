@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.core.derivatives import Surface
+from jaxopt_lectures.core.function_problem import check_function_problem
 from jaxopt_lectures.core.least_squares import LeastSquares
 from jaxopt_lectures.core.records import PyTree, record
 from jaxopt_lectures.linalg.products import matvec, norm
@@ -104,6 +105,7 @@ class Misfit:
 
 
 def check_least_squares(solver: Any, problem: Any) -> None:
+    check_function_problem(problem)
     if not isinstance(problem, LeastSquares):
         raise TypeError(
             f"`{type(solver).__name__}` needs the residuals, so `problem` must be a "

@@ -9,31 +9,28 @@ from jax import lax
 
 from jaxopt_lectures.core.trees import when
 from jaxopt_lectures.linalg.cholesky import solve_positive_definite
-from jaxopt_lectures.linalg.products import generic_vector, matrix_of, matvec, max_norm, vecmat
-from jaxopt_lectures.linalg.saddle import solve_saddle
+from jaxopt_lectures.linalg.products import generic_vector, matrix_of, matvec, max_norm, outer, vecmat
+from jaxopt_lectures.linalg.minres import minres
+from jaxopt_lectures.linalg.saddle import balance_saddle, solve_saddle
 from jaxopt_lectures.linalg.symmetric import pseudo_inverse
 
 Operator = Callable[[jax.Array], jax.Array]
 
 LARGEST_DENSE = 512
+_MOST_ENTRIES = 2**24
 _ROUNDS, _PROBES = 5, 6  # Of `_balance`.
 
 
-def solve_symmetric(
-    operator: Operator, rhs: jax.Array, basis: jax.Array | None, num_primal: int | None = None
-) -> jax.Array:
+def solve_symmetric(operator: Operator, rhs: jax.Array, basis: jax.Array | None) -> jax.Array:
     """A solution of Av = b for a positive semi-definite A, with derivatives of any order.
 
     Past `LARGEST_DENSE` unknowns A is never formed, and the answer is NaN if none is found.
     A `basis` W for which WᵀAW is better conditioned makes the answer more accurate.
-    If `num_primal` leaves unknowns over, A is instead a saddle-point matrix: see `solve_saddle`.
     """
 
     def solve(operator: Operator, rhs: jax.Array) -> jax.Array:
         method = _by_factorisation if rhs.size <= LARGEST_DENSE else _by_iteration
-        if num_primal is not None and num_primal < rhs.size:
-            found = solve_saddle(matrix_of(operator, rhs, num_primal), rhs)
-        elif basis is None:
+        if basis is None:
             found = method(operator, rhs)
         else:
             weights = method(
@@ -45,13 +42,37 @@ def solve_symmetric(
     return lax.custom_linear_solve(operator, rhs, solve, symmetric=True)
 
 
+def solve_indefinite(operator: Operator, rhs: jax.Array, order: int, balanced: bool) -> jax.Array:
+    """As `solve_symmetric`, for A = [H Bᵀ; B 0] with H of this `order`.
+
+    An A that is already `balanced` is always formed.
+    """
+
+    def solve(operator: Operator, rhs: jax.Array) -> jax.Array:
+        if not balanced and (order > LARGEST_DENSE or order * rhs.size > _MOST_ENTRIES):
+            found = _by_iteration(operator, rhs, minres)
+        else:
+            rows = matrix_of(operator, rhs, order)
+            units = jnp.ones_like(rhs) if balanced else balance_saddle(rows)
+            found = units * solve_saddle(rows * outer(units[:order], units), units * rhs)
+        return jnp.where(max_norm(rhs) == 0, 0, found)
+
+    return lax.custom_linear_solve(operator, rhs, solve, symmetric=True)
+
+
 def _by_factorisation(operator: Operator, rhs: jax.Array) -> jax.Array:
     matrix = matrix_of(operator, rhs)
     solution, definite = solve_positive_definite(matrix, rhs)
     return when(~definite, lambda: matvec(pseudo_inverse(matrix)[0], rhs), solution)
 
 
-def _by_iteration(operator: Operator, rhs: jax.Array) -> jax.Array:
+def _conjugate_gradients(operator: Operator, rhs: jax.Array, tol: float) -> jax.Array:
+    return jax.scipy.sparse.linalg.cg(operator, rhs, tol=tol)[0]
+
+
+def _by_iteration(
+    operator: Operator, rhs: jax.Array, method: Callable[..., jax.Array] = _conjugate_gradients
+) -> jax.Array:
     units, eps = _balance(operator, rhs), float(jnp.finfo(rhs.dtype).eps)
     size = max_norm(units * rhs)  # Keeps squares in range.
     target = units * rhs / jnp.where(size == 0, 1, size)
@@ -59,7 +80,7 @@ def _by_iteration(operator: Operator, rhs: jax.Array) -> jax.Array:
     def balanced(v: jax.Array) -> jax.Array:
         return units * operator(units * v)
 
-    found = jax.scipy.sparse.linalg.cg(balanced, target, tol=eps**0.75)[0]
+    found = method(balanced, target, eps**0.75)
     return jnp.where(max_norm(balanced(found) - target) < eps**0.25, size * units * found, jnp.nan)
 
 

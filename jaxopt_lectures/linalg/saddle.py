@@ -9,6 +9,22 @@ from jaxopt_lectures.linalg.svd import orthogonalise
 from jaxopt_lectures.linalg.symmetric import pseudo_inverse
 
 
+def balance_saddle(rows: jax.Array) -> jax.Array:
+    """Units for the unknowns of `solve_saddle` that give each row a largest entry near 1."""
+    order = len(rows)
+
+    def inverse(sizes: jax.Array) -> jax.Array:
+        return 1 / jnp.where(sizes > 0, sizes, 1)
+
+    H, columns = jnp.abs(rows[:, :order]), jnp.abs(rows[:, order:])
+    units = jnp.sqrt(inverse(jnp.max(H, axis=0)))
+    for _ in range(4):
+        prices = inverse(jnp.max(columns * units[:, None], axis=0))
+        largest = jnp.maximum(jnp.max(H * units, axis=1), jnp.max(columns * prices, axis=1))
+        units *= jnp.sqrt(inverse(largest * units))
+    return jnp.concatenate([units, inverse(jnp.max(columns * units[:, None], axis=0))])
+
+
 def solve_saddle(rows: jax.Array, rhs: jax.Array) -> jax.Array:
     """A solution of Hu + Bᵀw = a and Bu = c, for `rows` = [H | Bᵀ] and `rhs` = (a, c).
 

@@ -20,6 +20,11 @@ class Triangle:
     matrix: jax.Array
     inverted: bool
 
+    @classmethod
+    def of_factor(cls, matrix: jax.Array) -> "Triangle":
+        """Around the `matrix` of one that `triangle_of` made."""
+        return cls(matrix, inverted=len(matrix) <= SMALL_ORDER)
+
     def forward(self, rhs: jax.Array) -> jax.Array:
         """L⁻¹b, for a vector or a matrix."""
         if self.inverted:
@@ -35,19 +40,25 @@ class Triangle:
         return library_call(solve, self.matrix, rhs)
 
 
+def triangle_of(matrix: jax.Array) -> Triangle:
+    """LLᵀ = A. It holds NaN unless A is positive definite."""
+    if len(matrix) <= SMALL_ORDER:
+        return Triangle(cholesky(matrix)[1], inverted=True)
+    factor = functools.partial(jnp.linalg.cholesky, symmetrize_input=False)
+    return Triangle(library_call(factor, matrix), inverted=False)
+
+
 def shifted_cholesky(matrix: jax.Array, floor: jax.Array | float) -> Triangle:
     """LLᵀ = A + diag(floor + r·Aᵢᵢ), where r grows from rounding until that is definite."""
-    small, identity = len(matrix) <= SMALL_ORDER, jnp.eye(len(matrix), dtype=matrix.dtype)
-    large = functools.partial(jnp.linalg.cholesky, symmetrize_input=False)
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
 
     def attempt(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        shifted = matrix + (floor + carry[0] * diagonal(matrix)) * identity
-        factor = cholesky(shifted)[1] if small else library_call(large, shifted)
+        factor = triangle_of(matrix + (floor + carry[0] * diagonal(matrix)) * identity).matrix
         return 10 * carry[0], jnp.all(jnp.isfinite(diagonal(factor))), factor
 
     least = jnp.asarray(4 * jnp.finfo(matrix.dtype).eps, matrix.dtype)
     start: tuple[jax.Array, ...] = least, jnp.array(False), matrix
-    return Triangle(lax.while_loop(lambda c: ~c[1] & (c[0] < 1), attempt, start)[2], small)
+    return Triangle.of_factor(lax.while_loop(lambda c: ~c[1] & (c[0] < 1), attempt, start)[2])
 
 
 def shifted_qr(matrix: jax.Array, floor: jax.Array | float) -> tuple[jax.Array, Triangle]:

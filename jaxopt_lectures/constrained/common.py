@@ -1,0 +1,87 @@
+"""What the constrained methods share: their checks, their units, and when to give up."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lectures.core.box import Box
+from jaxopt_lectures.core.derivatives import Surface
+from jaxopt_lectures.core.function_problem import check_function_problem
+from jaxopt_lectures.core.options import check_scalars
+from jaxopt_lectures.core.records import record
+from jaxopt_lectures.linalg.products import generic_vector, max_norm
+
+ACCEPTABLE = 0.45  # A relative error below this power of ε is converged, if it no longer falls.
+_KICK = 0.05  # Relative to the size of x.
+
+
+def check(solver: Any, problem: Any) -> None:
+    check_function_problem(problem, takes_constraints=True)
+    check_scalars("solver", solver)
+    if problem.has_key:
+        raise ValueError(
+            f"`{type(solver).__name__}` compares values, so it cannot take a function with "
+            "`has_key`. Pass one fixed key through `args`."
+        )
+
+
+def box_of(surface: Surface) -> Box:
+    far = jnp.full(surface.view.size, jnp.inf, surface.view.dtype)
+    return surface.box or Box(-far, far)
+
+
+def row_units(lengths: jax.Array, violations: jax.Array) -> jax.Array:
+    """A unit for each constraint: how much it changes when x does by its own size.
+
+    Where that is next to nothing, a part of its violation stands in.
+    """
+    return or_one(jnp.maximum(lengths, violations / 1000))
+
+
+def or_one(sizes: jax.Array) -> jax.Array:
+    return jnp.where((sizes > 0) & (sizes < jnp.inf), sizes, 1)
+
+
+def ratio(error: jax.Array, size: jax.Array) -> jax.Array:
+    """The largest of these quotients, where 0/0 is 0."""
+    return jnp.max(jnp.where(error == 0, 0, error / size))
+
+
+def nudged(box: Box, x: jax.Array, lengths: jax.Array, which: jax.Array | int) -> jax.Array:
+    """`x` moved by half to all of `lengths`, in a direction of no symmetry, within the box."""
+    noise = generic_vector(x, which) - 0.5
+    move = (jnp.sign(noise) / 2 + noise) * lengths
+    return box.clip(x + jnp.where(box.room(x, move) < box.room(x, -move).clip(max=abs(move)), -move, move))
+
+
+def horizon(x: jax.Array, eps: float) -> jax.Array:
+    """A run from `x` that goes beyond this has left for infinity."""
+    return (max_norm(x) + 1) * max(eps**-2, 1e12)
+
+
+@record
+class Doubt:
+    """Where the violation is stationary, it may be at a saddle or a maximum, as for x² = 1 at zero.
+
+    So a run is kicked away from there, and gives up only if it does not halve its `least` violation
+    at any of the next two tries.
+    """
+
+    least: jax.Array
+    tries: jax.Array
+
+    @classmethod
+    def none(cls, dtype: Any) -> "Doubt":
+        return cls(least=jnp.asarray(jnp.inf, dtype), tries=jnp.int32(0))
+
+    def after(self, violation: jax.Array) -> "Doubt":
+        tries = jnp.where(violation < self.least / 2, 0, self.tries + 1)
+        return Doubt(least=jnp.minimum(self.least, violation), tries=tries)
+
+    @property
+    def is_settled(self) -> jax.Array:
+        return self.tries >= 2
+
+    def kicked(self, box: Box, x: jax.Array, sizes: jax.Array) -> jax.Array:
+        return nudged(box, x, _KICK * sizes, self.tries + 1)

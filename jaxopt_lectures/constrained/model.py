@@ -1,0 +1,162 @@
+"""The local model that an SQP step minimises, in units that make its entries near 1."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_lectures.constrained.common import box_of, or_one, row_units
+from jaxopt_lectures.core.constraints import Constraints
+from jaxopt_lectures.core.derivatives import Surface
+from jaxopt_lectures.core.function_problem import FunctionProblem
+from jaxopt_lectures.core.linear_map import linear_map
+from jaxopt_lectures.core.records import PyTree, record
+from jaxopt_lectures.linalg.products import diagonal, matrix_of, max_norm, outer, vecmat
+
+
+@record
+class Sample:
+    """The problem and its first derivatives at the flat `x`."""
+
+    x: jax.Array
+    value: jax.Array
+    aux: PyTree
+    gradient: jax.Array
+    c: jax.Array
+    jacobian: jax.Array
+
+    @property
+    def is_finite(self) -> jax.Array:
+        parts = (self.x, self.value, self.gradient, self.c, self.jacobian)
+        return jnp.isfinite(sum(jnp.sum(0 * part) for part in parts))
+
+    def slope(self, weight: jax.Array, multipliers: jax.Array) -> jax.Array:
+        """The gradient of weight·f + λᵀc."""
+        return weight * self.gradient + vecmat(multipliers, self.jacobian)
+
+
+class Landscape:
+    """A problem with its constraints, over the flat view of pytrees like `x`."""
+
+    def __init__(self, problem: FunctionProblem, x: PyTree) -> None:
+        self.surface, self.constraints = Surface(problem, x), Constraints(problem, x)
+        self.box, self.eps = box_of(self.surface), self.surface.view.eps
+
+    def _c(self, x: jax.Array) -> jax.Array:
+        return self.constraints(self.surface.parameters(x))
+
+    def sample(self, x: jax.Array) -> Sample:
+        view = self.surface.view
+        x = view.ravel(view.unravel(self.box.clip(x)))  # Rounds each entry to its own dtype.
+        gradient, (value, aux) = self.surface.gradient_and_output(x)
+        tall = len(self.constraints.is_equality) > len(x)
+        jacobian, c = self.surface.jacobian(lambda x: (self._c(x),) * 2, x, forward_first=tall)
+        fixed = self.box.fixed
+        gradient, jacobian = (jnp.where(fixed & ~jnp.isfinite(d), 0, d) for d in (gradient, jacobian))
+        return Sample(x=x, value=value, aux=aux, gradient=gradient, c=c, jacobian=jacobian)
+
+    def hessian(self, x: jax.Array, weight: jax.Array, multipliers: jax.Array) -> jax.Array:
+        """That of weight·f + λᵀc. An entry that is not finite, as at a domain's edge, is zero."""
+
+        def slope(x: jax.Array) -> jax.Array:
+            priced = self.surface.jacobian(lambda x: (multipliers @ self._c(x), None), x, False)[0]
+            return weight * self.surface.gradient(x) + priced
+
+        matrix = matrix_of(linear_map(slope, x), x)
+        return jnp.where(jnp.isfinite(matrix + matrix.T), (matrix + matrix.T) / 2, 0)
+
+    def free(self, x: jax.Array, slope: jax.Array) -> jax.Array:
+        """`slope`, less what the bounds hold back."""
+        return jnp.where(self.box.blocks(x, -slope) | self.box.fixed, 0, slope)
+
+
+@record
+class Units:
+    """Those of each variable, of each constraint, and of the objective."""
+
+    x: jax.Array
+    c: jax.Array
+    f: jax.Array
+
+
+def units_at(
+    land: Landscape, here: Sample, gradient: jax.Array, hessian: jax.Array, seen: jax.Array
+) -> Units:
+    """A variable's unit is the largest size that it has been `seen` to have, but at most |x| + 1.
+
+    That could be small by chance, so it grows until the variable matters to something.
+    """
+    ordinary = jnp.minimum(jnp.abs(here.x) + 1, land.box.upper - land.box.lower)
+    x = jnp.where(seen > 0, jnp.minimum(seen, ordinary), ordinary)
+    slopes, bends = jnp.abs(gradient) * x, jnp.abs(diagonal(hessian)) * x**2
+    f = or_one(max_norm(jnp.maximum(slopes, bends)))
+    rows = jnp.abs(here.jacobian) * x
+    in_rows = jnp.max(rows / or_one(jnp.max(rows, axis=1))[:, None], axis=0)
+    share = jnp.maximum(jnp.maximum(slopes / f, jnp.sqrt(bends / f)), in_rows)
+    x = jnp.where(share > 0, jnp.minimum(x / share, ordinary), ordinary)
+    c = row_units(jnp.max(jnp.abs(here.jacobian) * x, axis=1), land.constraints.violations(here.c))
+    f = jnp.maximum(max_norm(gradient * x), max_norm(hessian * outer(x, x)))
+    return Units(x=x, c=c, f=or_one(f))
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """Minimise gᵀd + ½dᵀHd with c + Jd = 0 or ≤ 0, and lower ≤ d ≤ upper."""
+
+    g: jax.Array
+    H: jax.Array
+    c: jax.Array
+    J: jax.Array
+    lower: jax.Array
+    upper: jax.Array
+    is_equality: np.ndarray
+    has_bounds: bool
+
+    @classmethod
+    def of(
+        cls, land: Landscape, here: Sample, gradient: jax.Array, hessian: jax.Array, units: Units
+    ) -> "Model":
+        return cls(
+            g=gradient * units.x / units.f,
+            H=hessian * outer(units.x, units.x) / units.f,
+            c=here.c / units.c,
+            J=here.jacobian * outer(1 / units.c, units.x),
+            lower=(land.box.lower - here.x) / or_one(units.x),
+            upper=(land.box.upper - here.x) / or_one(units.x),
+            is_equality=land.constraints.is_equality,
+            has_bounds=land.surface.box is not None,
+        )
+
+    @property
+    def num_equalities(self) -> int:
+        return int(self.is_equality.sum())
+
+    def both_ways(self, rows: jax.Array) -> jax.Array:
+        """`rows`, and the equalities' again with the other sign."""
+        return jnp.concatenate([rows, -rows[: self.num_equalities]])
+
+    def relaxed(self, price: jax.Array) -> "Model":
+        """The model that may leave a violation t in every constraint, at a cost of `price`·t.
+
+        It has inequalities only. Its last variable is t, less the present violation.
+        """
+        violation, c = self.violation(self.c), self.both_ways(self.c)
+        return Model(
+            g=jnp.append(self.g, price),
+            H=jnp.pad(self.H, (0, 1)),
+            c=c - violation,
+            J=jnp.pad(self.both_ways(self.J), ((0, 0), (0, 1)), constant_values=-1),
+            lower=jnp.append(self.lower, -violation),
+            upper=jnp.append(self.upper, jnp.inf),
+            is_equality=np.zeros(len(c), bool),
+            has_bounds=self.has_bounds,
+        )
+
+    def net(self, z: jax.Array) -> jax.Array:
+        """The multipliers that those of the `relaxed` model stand for."""
+        count = len(self.c)
+        return z[:count] - jnp.pad(z[count:], (0, count - self.num_equalities))
+
+    def violation(self, c: jax.Array) -> jax.Array:
+        return jnp.max(jnp.where(self.is_equality, jnp.abs(c), jnp.maximum(c, 0)))

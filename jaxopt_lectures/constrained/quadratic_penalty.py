@@ -1,0 +1,25 @@
+"""The plain penalty method."""
+
+from dataclasses import KW_ONLY
+from typing import ClassVar
+
+from jaxopt_lectures.constrained.penalty import PenaltyMethod
+from jaxopt_lectures.core.records import spec
+
+
+@spec
+class QuadraticPenalty(PenaltyMethod):
+    """Minimises f + ½Σρᵢvᵢ² for the violations v, raises ρ tenfold, and repeats.
+
+    The multipliers are ρv, so the violation falls only as 1/ρ and the rounds grow ill-conditioned.
+    That limits it to half the dtype's digits.
+
+    Attributes:
+        inner: As in `AugmentedLagrangian`.
+    """
+
+    _: KW_ONLY
+    max_steps: int = 100_000
+
+    _updates_multipliers: ClassVar[bool] = False
+    _goal: ClassVar[float] = 0.52

@@ -1,0 +1,105 @@
+"""The minimum of an SQP model, as a convex QP that always has a solution."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxopt_lectures.conic.interior_point import InteriorPoint
+from jaxopt_lectures.conic.quadratic import QuadraticProgram
+from jaxopt_lectures.constrained.common import or_one
+from jaxopt_lectures.constrained.model import Model
+from jaxopt_lectures.core.bounds import Bounds
+from jaxopt_lectures.core.records import Static, record
+from jaxopt_lectures.drivers.loop import Task, run
+from jaxopt_lectures.linalg.cholesky import solve_positive_definite
+from jaxopt_lectures.linalg.products import gram, matvec, max_norm, norm, vecmat
+from jaxopt_lectures.linalg.shifted import triangle_of
+from jaxopt_lectures.linalg.symmetric import detach
+
+_QP_STEPS = 40
+
+
+@record
+class ActiveSet:
+    """The `rows` that hold as equalities; and −1, 0 or 1 for each variable's bound."""
+
+    rows: jax.Array
+    sides: jax.Array
+
+
+@record
+class Step:
+    """`left` is the model's violation after the step `d`, and `shift` what was added to H."""
+
+    d: jax.Array
+    multipliers: jax.Array
+    active: ActiveSet
+    left: jax.Array
+    shift: jax.Array
+
+
+def on_bounds(model: Model, sides: jax.Array, d: jax.Array) -> jax.Array:
+    return jnp.where(sides < 0, model.lower, jnp.where(sides > 0, model.upper, d))
+
+
+def elastic(model: Model, price: jax.Array, shift: jax.Array, damping: jax.Array) -> Step:
+    """The minimum of the relaxed model. It is the model's own, if that has modest multipliers."""
+    H, shift = _convexified(model, shift, damping)
+    relaxed = replace(model, H=H).relaxed(price)
+    size, lower, upper = len(model.g), relaxed.lower, relaxed.upper
+    bounds = Bounds(lower, upper if model.has_bounds else None)
+    program = QuadraticProgram(relaxed.H, relaxed.g, G=relaxed.J, h=-relaxed.c, bounds=bounds)
+    solver, off = InteriorPoint(max_steps=_QP_STEPS), Static(False)
+    found = run(Task(problem=program, x0=None, solver=solver, key=None, history=off, keep_state=off))
+
+    # Of each slack and its multiplier, the smaller stands for zero.
+    x, m = found.x, found.multipliers
+    sides = jnp.where(m.lower > x - lower, -1, jnp.where(m.upper > upper - x, 1, 0))
+    sides = jnp.where(lower == upper, -1, sides).astype(jnp.int8)
+    z, left = model.net(m.ineq), x[size] - lower[size]
+    slack = left - model.c - matvec(model.J, x[:size])
+    rows = model.is_equality | (z > slack)
+    return Step(
+        d=on_bounds(model, sides[:size], x[:size]),
+        multipliers=jnp.where(rows, z, 0),
+        active=ActiveSet(rows=rows, sides=sides[:size]),
+        left=jnp.where(m.lower[size] > 1e-3 * price, 0, left),
+        shift=shift,
+    )
+
+
+def _convexified(model: Model, shift: jax.Array, damping: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """H + δI, and δ: `shift` if that makes it definite, and otherwise `damping` or more."""
+    identity = jnp.eye(len(model.g), dtype=model.g.dtype)
+    H = detach(model.H, model.lower == model.upper)
+
+    def attempt(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        # With half the shift, so that the whole leaves a margin.
+        definite = solve_positive_definite(H + carry[0] / 2 * identity, model.g)[1]
+        return jnp.where(definite, carry[0], jnp.maximum(3 * carry[0], damping)), definite
+
+    start: tuple[jax.Array, ...] = shift, jnp.array(False)
+    shift = lax.while_loop(lambda c: ~c[1] & (c[0] < 4 * len(H) * max_norm(H) + damping), attempt, start)[0]
+    return H + shift * identity, shift
+
+
+def _free_part(model: Model, active: ActiveSet) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Aᵀ for the active rows and free variables, with rows of length 1; those lengths; and AᵀA."""
+    columns = model.J.T * active.rows * (active.sides == 0)[:, None]
+    lengths = or_one(norm(columns, axis=0))
+    ridge = float(jnp.finfo(lengths.dtype).eps) ** 0.6 * jnp.eye(len(columns), dtype=lengths.dtype)
+    return columns / lengths, lengths, gram(columns / lengths) + ridge
+
+
+def balancing(model: Model, active: ActiveSet, slope: jax.Array) -> jax.Array:
+    """The change of the active multipliers that leaves least of the Lagrangian's `slope`."""
+    columns, lengths, normal = _free_part(model, active)
+    return -vecmat(solve_positive_definite(normal, slope * (active.sides == 0))[0], columns) / lengths
+
+
+def correction(model: Model, active: ActiveSet, excess: jax.Array) -> jax.Array:
+    """The shortest move of the free variables that takes `excess` off the active constraints."""
+    columns, lengths, normal = _free_part(model, active)
+    return -solve_positive_definite(normal, matvec(columns, excess / lengths))[0]
