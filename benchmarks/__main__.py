@@ -12,7 +12,9 @@ NEEDS = {
     "batch_qp": ["qpax"],
     "nist": [],
     "programs": ["highspy", "clarabel"],
+    "constrained": [],
     "cutest": ["sif2jax"],
+    "cutest_constrained": ["sif2jax"],
 }
 
 for name, packages in NEEDS.items():

@@ -1,5 +1,7 @@
 """A batch of small quadratic programs, beside vmapped qpax."""
 
+import functools
+import multiprocessing
 import os
 from typing import Any
 
@@ -47,27 +49,30 @@ def peer(data: tuple[jax.Array, ...]) -> Any:
     return x, y, z
 
 
+def measure(
+    contenders: dict[str, Any], data: tuple[jax.Array, ...]
+) -> dict[str, tuple[float, float]]:
+    """Each one's time and largest KKT error."""
+    found = race({name: functools.partial(solve, data) for name, solve in contenders.items()})
+    return {name: (t, float(kkt_error(data, *out).max())) for name, (t, out) in found.items()}
+
+
+def measure_peer() -> dict[str, tuple[float, float]]:
+    """In a process of its own, with more threads: with few, its batched LAPACK calls deadlock."""
+    os.environ["NPROC"] = str(max(8, os.cpu_count() or 1))
+    jax.config.update("jax_enable_x64", True)
+    return measure({"qpax": peer}, random_programs())
+
+
 if __name__ == "__main__":
-    # The peer's batched LAPACK calls deadlock in XLA's thread pool if that is small.
-    os.environ.setdefault("NPROC", str(max(8, os.cpu_count() or 1)))
     start(__doc__)
-    data, jitted = random_programs(), jax.jit(ours)
-    found = race(
-        {
-            "qpax": lambda: peer(data),
-            "`solve_batch`": lambda: ours(data),
-            "inside `jit`": lambda: jitted(data),
-        }
-    )
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        found = pool.apply(measure_peer)
+    found |= measure({"`solve_batch`": ours, "inside `jit`": jax.jit(ours)}, random_programs())
     print_table(
         ["solver", "time", "speed", "largest KKT error"],
         (
-            [
-                name,
-                f"{t:.3f} s",
-                f"{found['qpax'][0] / t:.2f}×",
-                f"{kkt_error(data, *out).max():.0e}",
-            ]
-            for name, (t, out) in found.items()
+            [name, f"{t:.3f} s", f"{found['qpax'][0] / t:.2f}×", f"{error:.0e}"]
+            for name, (t, error) in found.items()
         ),
     )

@@ -15,7 +15,12 @@ import types
 from typing import Any
 
 _ALIAS = "_sif2jax_parts"  # A name of our own, so that `import sif2jax` still works.
-_FAMILIES = ("_unconstrained_minimisation", "_bounded_minimisation", "_constrained_minimisation", "_quadratic_problems")
+_FAMILIES = (
+    "_unconstrained_minimisation",
+    "_bounded_minimisation",
+    "_constrained_minimisation",
+    "_quadratic_problems",
+)
 
 
 def best_values(kind: str) -> dict[str, float]:

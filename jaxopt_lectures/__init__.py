@@ -43,9 +43,11 @@ from jaxopt_lectures.training.optax_solver import Optax
 from jaxopt_lectures.training.proximal_gradient import ProximalGradient
 
 __all__ = [
-    "BFGS", "SQP", "AugmentedLagrangian", "QuadraticPenalty",
+    "BFGS",
     "DFP",
     "LBFGS",
+    "SQP",
+    "AugmentedLagrangian",
     "BacktrackingSearch",
     "BisectionSearch",
     "BoldDriver",
@@ -71,6 +73,7 @@ __all__ = [
     "Optax",
     "Posterior",
     "ProximalGradient",
+    "QuadraticPenalty",
     "QuadraticProgram",
     "Result",
     "SemidefiniteProgram",

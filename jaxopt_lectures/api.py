@@ -150,7 +150,7 @@ def solve_batch(
 def multistart(
     problem: Problem, starts: PyTree, solver: Solver | None = None, **keywords: Any
 ) -> MultistartResult:
-    """Solve from every start, and return the run with the lowest finite value.
+    """Solve from every start, and return the feasible run with the lowest finite value.
 
     Args:
         problem: What to minimise.

@@ -23,7 +23,7 @@ _SQP_VARIABLES, _SQP_ENTRIES = 500, 2**21  # The latter in the constraints' Jaco
 
 
 def default_solver(problem: Any, x: PyTree, **options: Any) -> Solver:
-    """The first that applies, as the table in docs/solving.md lists them."""
+    """The first that applies, in the order that docs/solving.md gives."""
     if isinstance(problem, ConicProgram):
         return InteriorPoint(**options)
     chart, size = Chart(problem, x), FlatView(x).size

@@ -90,6 +90,9 @@ SOLVERS = {
         as_least_squares,
         ("test_unbounded",),
     ),
+    "SQP": Entry(jl.SQP),
+    "AugmentedLagrangian": Entry(jl.AugmentedLagrangian),
+    "QuadraticPenalty": Entry(jl.QuadraticPenalty),
     "InteriorPoint": Entry(jl.InteriorPoint, as_program, _OF_FUNCTIONS, False, has_function=False),
 }
 # The others share all but a formula with one of these, so without `--all` they get only `_ALWAYS`.

@@ -95,3 +95,16 @@ def test_the_qp_layer_learns_the_polygon(quick_compilation):
 def test_the_max_cut_bound_of_a_pentagon(quick_compilation):
     ring = np.roll(np.eye(5), 1, axis=0)
     assert example("max_cut")(ring + ring.T) == pytest.approx(((25 + 5 * 5**0.5) / 8, 4))
+
+
+def test_the_greatest_entropy_has_its_known_form(quick_compilation):
+    found, known = example("maximum_entropy")()
+    np.testing.assert_allclose(found, known, rtol=1e-6)
+
+
+def test_the_best_route_clears_the_obstacles(quick_compilation):
+    best = example("obstacles")(count=12)
+    assert best.runs.success.all() and best.constraint_violation < 1e-9
+    assert (
+        100 / 13 < best.value < 0.95 * best.runs.value.max()
+    )  # A straight line would take 100/13.

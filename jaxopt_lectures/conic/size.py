@@ -3,7 +3,14 @@
 MOST_NUMBERS = 2**30  # In working memory: 8 GiB of float64.
 
 
-def check_size(variables: int, equalities: int, other_rows: int, itemsize: int = 8, solver: str = "InteriorPoint", instead: str = "a sparse solver") -> None:
+def check_size(
+    variables: int,
+    equalities: int,
+    other_rows: int,
+    itemsize: int = 8,
+    solver: str = "InteriorPoint",
+    instead: str = "a sparse solver",
+) -> None:
     """Refuse a program too large to solve. A semidefinite block of order k counts as k² rows."""
     # About four copies of the constraints and of the two matrices that are factored.
     numbers = 4 * (variables * (variables + equalities + other_rows) + equalities**2)

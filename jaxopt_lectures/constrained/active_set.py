@@ -44,8 +44,10 @@ def _eps(model: Model) -> float:
     return float(jnp.finfo(model.g.dtype).eps)
 
 
-def _factor(model: Model, active: ActiveSet, shift: jax.Array | float) -> tuple[Triangle, jax.Array]:
-    """That of H + γAᵀA, which is definite just when H is along the constraints; and whether it is."""
+def _factor(
+    model: Model, active: ActiveSet, shift: jax.Array | float
+) -> tuple[Triangle, jax.Array]:
+    """That of H + γAᵀA, and whether it is definite, as it is when H is along the constraints."""
     eps, identity = _eps(model), jnp.eye(len(model.g), dtype=model.g.dtype)
     matrix = model.H + eps**_STIFFNESS * gram(model.J.T * active.rows) + shift * identity
     factor = triangle_of(detach(matrix * (1 + _ROUNDING * eps * identity), active.sides != 0))
@@ -76,7 +78,9 @@ def _newton(model: Model, active: ActiveSet, damping: jax.Array) -> Step:
         return larger, done, jnp.where(definite, -1, 1), factor.matrix
 
     start: tuple[jax.Array, ...] = 0 * damping, jnp.array(False), jnp.asarray(0), model.H
-    shift, _, _, matrix = lax.while_loop(lambda c: ~c[1] & (c[0] < 1e3 / _eps(model)), attempt, start)
+    shift, _, _, matrix = lax.while_loop(
+        lambda c: ~c[1] & (c[0] < 1e3 / _eps(model)), attempt, start
+    )
     factor, held = Triangle.of_factor(matrix), active.sides != 0
     stiffness = _eps(model) ** _STIFFNESS * active.rows.astype(model.c.dtype)
 
@@ -107,13 +111,17 @@ def _revised(model: Model, step: Step) -> ActiveSet:
     tiny, sides, d = _ROUNDING * _eps(model), step.active.sides, step.d
     broken = model.c + matvec(model.J, d) > tiny * (1 + max_norm(d))
     rows = model.is_equality | jnp.where(step.active.rows, step.multipliers >= -tiny, broken)
-    pushes = (sides * _slope(model, d, step.multipliers, step.shift) <= tiny) | (model.lower == model.upper)
+    pushes = (sides * _slope(model, d, step.multipliers, step.shift) <= tiny) | (
+        model.lower == model.upper
+    )
     crossed = (d > model.upper + tiny).astype(sides.dtype) - (d < model.lower - tiny)
     return ActiveSet(rows=rows, sides=jnp.where(sides == 0, crossed, sides * pushes))
 
 
 def _is_downhill(model: Model, d: jax.Array, price: jax.Array) -> jax.Array:
-    return dot(model.g, d) <= price * model.violation(model.c) + _ROUNDING * _eps(model) * max_norm(d)
+    return dot(model.g, d) <= price * model.violation(model.c) + _ROUNDING * _eps(model) * max_norm(
+        d
+    )
 
 
 def _guessed(model: Model, active: ActiveSet, advice: Advice) -> tuple[Step, jax.Array]:
@@ -142,7 +150,9 @@ def _extended(model: Model, step: Step, advice: Advice) -> Step:
     """
     relaxed, count = model.relaxed(advice.price), model.num_equalities
     d = jnp.append(step.d, step.left - model.violation(model.c))
-    room = jnp.concatenate([-relaxed.c - matvec(relaxed.J, d), d - relaxed.lower, relaxed.upper - d])
+    room = jnp.concatenate(
+        [-relaxed.c - matvec(relaxed.J, d), d - relaxed.lower, relaxed.upper - d]
+    )
     z, level = model.both_ways(step.multipliers), step.left == 0
     rows = jnp.concatenate([step.active.rows, step.active.rows[:count]])
     rows &= level | (z > room[: len(z)])
@@ -156,14 +166,17 @@ def _extended(model: Model, step: Step, advice: Advice) -> Step:
     length = jnp.min(jnp.where(rates > 0, room / rates, jnp.inf))
     length = jnp.minimum(length, jnp.where(curvature > 0, fall / curvature, jnp.inf))
     length = jnp.maximum(jnp.minimum(length, advice.radius / max_norm(way.d[:-1])), 0)
-    multipliers = model.net(way.multipliers)
     onward = replace(
         step,
         d=step.d + length * way.d[:-1],
-        multipliers=step.multipliers + jnp.minimum(length, 1) * (multipliers - step.multipliers),
         left=jnp.maximum(step.left + length * way.d[-1], 0),
     )
-    helps = (fall > 0) & (length < jnp.inf) & _holds(face, way) & _is_downhill(model, onward.d, advice.price)
+    helps = (
+        (fall > 0)
+        & (length < jnp.inf)
+        & _holds(face, way)
+        & _is_downhill(model, onward.d, advice.price)
+    )
     return select(helps, onward, step)
 
 

@@ -52,7 +52,9 @@ def nudged(box: Box, x: jax.Array, lengths: jax.Array, which: jax.Array | int) -
     """`x` moved by half to all of `lengths`, in a direction of no symmetry, within the box."""
     noise = generic_vector(x, which) - 0.5
     move = (jnp.sign(noise) / 2 + noise) * lengths
-    return box.clip(x + jnp.where(box.room(x, move) < box.room(x, -move).clip(max=abs(move)), -move, move))
+    return box.clip(
+        x + jnp.where(box.room(x, move) < box.room(x, -move).clip(max=abs(move)), -move, move)
+    )
 
 
 def horizon(x: jax.Array, eps: float) -> jax.Array:

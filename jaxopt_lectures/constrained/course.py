@@ -14,8 +14,9 @@ from jaxopt_lectures.constrained.subproblem import ActiveSet, Step
 from jaxopt_lectures.core.records import record
 from jaxopt_lectures.linalg.products import dot, max_norm
 
-_REACH = 4.0  # The longest step at first, relative to the size of x.
+_REACH = 2.0  # The longest step at first, relative to the size of x.
 _DAMPING, _RADIUS = 0.1, 0.5  # At first; see `Advice`.
+_MOST_DAMPING = 100.0
 _FLOOR = 0.95  # An error below this power of ε is rounding.
 
 
@@ -84,20 +85,25 @@ class Course:
             is_elastic=self.is_rescue | (self.elastic_steps > 0),
         )
 
-    def merit(self, land: Landscape, here: Sample, units: Units, step: Step, price: jax.Array) -> Merit:
+    def merit(
+        self, land: Landscape, here: Sample, units: Units, step: Step, price: jax.Array
+    ) -> Merit:
         """A merit function that falls along `step`."""
         # Powell's rule (1978): above the multipliers, and slow to forget.
         least = jnp.abs(step.multipliers) * units.f / units.c
         prices = jnp.maximum(1.1 * least, (self.prices + least) / 2)
         # Where H curves downward, the objective may rise by more than the multipliers tell.
-        owed = dot(prices, land.constraints.violations(here.c))
-        rise = dot(here.gradient, step.d * units.x)
-        prices *= jnp.where(owed > 0, jnp.clip(2 * rise / owed, 1, 1e3), 1)
+        violations = land.constraints.violations(here.c)
+        short = 2 * dot(here.gradient, step.d * units.x) - dot(prices, violations)
+        extra = jnp.where(short > 0, short / jnp.sum(violations / units.c), 0)
+        prices += jnp.minimum(extra, 10 * units.f) / units.c
         worst_only = self.is_rescue | (step.left > 0)
         prices = jnp.where(worst_only, price * units.f / units.c, prices)
         return Merit(land, self.weight, prices, worst_only)
 
-    def after(self, here: Sample, units: Units, step: Step, merit: Merit, found: Search, first: jax.Array) -> "Course":
+    def after(
+        self, here: Sample, units: Units, step: Step, merit: Merit, found: Search, first: jax.Array
+    ) -> "Course":
         """After a search that began at the step length `first`."""
         eps, kept = merit.land.eps, found.accepted * found.alpha / first
         share = jnp.where(found.accepted & ~self.is_rescue, found.alpha, 1)
@@ -110,8 +116,10 @@ class Course:
             before, after = (s.slope(self.weight, multipliers) for s in (here, found.sample))
             estimate = damped_bfgs(estimate, found.sample.x - here.x, after - before, units)
             estimate = jnp.where(found.accepted, estimate, 0)
-        damping = jnp.where(step.shift > 0, jnp.minimum(step.shift, 10 * self.damping), self.damping)
-        damping *= jnp.where(kept == 1, 0.1, jnp.minimum(1 / kept, 100))
+        damping = jnp.where(
+            step.shift > 0, jnp.minimum(step.shift, 10 * self.damping), self.damping
+        )
+        damping *= jnp.where(kept == 1, 0.1 / first, jnp.minimum(1 / kept, 100))
         length = found.alpha * max_norm(step.d)
         return replace(
             self,
@@ -120,8 +128,8 @@ class Course:
             active=step.active,
             estimate=estimate,
             bold=kept > 0.02,
-            damping=jnp.clip(damping, eps, 1 / eps),
-            radius=jnp.where(kept == 1, jnp.fmax(self.radius, 2 * length), length),
+            damping=jnp.clip(damping, eps, _MOST_DAMPING),
+            radius=jnp.where(kept == 1, jnp.fmax(self.radius, 2 * length), length).clip(max=_REACH),
             reach=jnp.where((kept == 1) & (first < 1), 2 * self.reach, _REACH),
             elastic_steps=jnp.where(is_elastic, self.elastic_steps + 1, 0),
         )

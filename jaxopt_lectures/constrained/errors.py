@@ -59,5 +59,7 @@ def probed_bend(
     """The gradient's change over ordinary sizes, from a probe that goes uphill to cross no kink."""
     slope, length = here.slope(weight, multipliers), land.eps**0.5
     move = jnp.where(slope < 0, -length, length) * (1 + generic_vector(slope)) / 2
-    change = land.sample(here.x + move * ordinary_sizes(land, here.x)).slope(weight, multipliers) - slope
+    change = (
+        land.sample(here.x + move * ordinary_sizes(land, here.x)).slope(weight, multipliers) - slope
+    )
     return jnp.where(jnp.isfinite(change), jnp.abs(change) / length, 0)

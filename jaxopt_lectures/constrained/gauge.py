@@ -1,5 +1,7 @@
 """Units for an objective and its constraints, from a few evaluations and no Jacobian."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -10,7 +12,8 @@ from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.records import record
 from jaxopt_lectures.linalg.products import max_norm
 
-EVALUATIONS = 4
+EVALUATIONS = 2  # Of the objective's gradient.
+_PROBES = 16  # Of the constraints. With fewer, one in a thousand would be far off by chance.
 
 
 @record
@@ -30,15 +33,16 @@ def gauge_at(surface: Surface, constraints: Constraints, x: jax.Array, floor: ja
     box, length = box_of(surface), surface.view.eps**0.25
     sizes = jnp.abs(x) + jnp.minimum(box.upper - box.lower, floor)
 
-    def probe(which: jax.Array) -> tuple[jax.Array, jax.Array]:
-        point = nudged(box, x, jnp.where(which == 0, 0, length * sizes), which)
-        return sizes * surface.gradient(point), constraints(surface.parameters(point))
+    def measured(function: Callable[[jax.Array], jax.Array], count: int) -> tuple[jax.Array, ...]:
+        """Its value at x, and its mean change over the other points."""
+        rows = lax.map(
+            lambda which: function(nudged(box, x, (which > 0) * length * sizes, which)),
+            jnp.arange(count),
+        )
+        changes = jnp.abs(rows[1:] - rows[0]) / length
+        return rows[0], jnp.mean(jnp.where(jnp.isfinite(changes), changes, 0), axis=0)
 
-    def change(rows: jax.Array) -> jax.Array:
-        differences = jnp.abs(rows[1:] - rows[0]) / length
-        return jnp.max(jnp.where(jnp.isfinite(differences), differences, 0), axis=0)
-
-    slopes, c = lax.map(probe, jnp.arange(EVALUATIONS))
-    f = jnp.maximum(max_norm(jnp.where(box.fixed, 0, slopes[0])), max_norm(change(slopes)))
-    units = row_units(change(c), constraints.violations(c[0]))
-    return Gauge(sizes=sizes, f=or_one(f), c=units, lengths=change(c))
+    slopes = measured(lambda x: jnp.where(box.fixed, 0, sizes * surface.gradient(x)), EVALUATIONS)
+    c, lengths = measured(lambda x: constraints(surface.parameters(x)), _PROBES + 1)
+    f = or_one(jnp.maximum(*map(max_norm, slopes)))
+    return Gauge(sizes=sizes, f=f, c=row_units(lengths, constraints.violations(c)), lengths=lengths)

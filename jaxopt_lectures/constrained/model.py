@@ -53,7 +53,9 @@ class Landscape:
         tall = len(self.constraints.is_equality) > len(x)
         jacobian, c = self.surface.jacobian(lambda x: (self._c(x),) * 2, x, forward_first=tall)
         fixed = self.box.fixed
-        gradient, jacobian = (jnp.where(fixed & ~jnp.isfinite(d), 0, d) for d in (gradient, jacobian))
+        gradient, jacobian = (
+            jnp.where(fixed & ~jnp.isfinite(d), 0, d) for d in (gradient, jacobian)
+        )
         return Sample(x=x, value=value, aux=aux, gradient=gradient, c=c, jacobian=jacobian)
 
     def hessian(self, x: jax.Array, weight: jax.Array, multipliers: jax.Array) -> jax.Array:

@@ -1,6 +1,5 @@
 """The plain penalty method."""
 
-from dataclasses import KW_ONLY
 from typing import ClassVar
 
 from jaxopt_lectures.constrained.penalty import PenaltyMethod
@@ -17,9 +16,6 @@ class QuadraticPenalty(PenaltyMethod):
     Attributes:
         inner: As in `AugmentedLagrangian`.
     """
-
-    _: KW_ONLY
-    max_steps: int = 100_000
 
     _updates_multipliers: ClassVar[bool] = False
     _goal: ClassVar[float] = 0.52

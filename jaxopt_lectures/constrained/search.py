@@ -15,6 +15,7 @@ from jaxopt_lectures.linalg.products import dot, matvec, max_norm
 
 _ARMIJO = 1e-4
 _MOST_TRIALS = 40
+_STRAY = 0.5  # The violation that a step may cause, since farther out the merit may have no floor.
 _TINY = 0.4  # A relative step below this power of ε is too short for the merit to judge.
 
 
@@ -59,13 +60,20 @@ class Search:
 
 
 def search(
-    merit: Merit, here: Sample, model: Model, units: Units, step: Step, alpha: jax.Array, forced: jax.Array
+    merit: Merit,
+    here: Sample,
+    model: Model,
+    units: Units,
+    step: Step,
+    alpha: jax.Array,
+    forced: jax.Array,
 ) -> Search:
-    """Backtrack from `alpha`. A `forced` step need only be finite. If all fails, the sample is `here`."""
+    """Backtrack from `alpha`, or else stay `here`. A `forced` step need only be finite."""
     land, d = merit.land, step.d * units.x
     change, length, noise = matvec(here.jacobian, d), max_norm(step.d), merit.noise(here)
     slope = merit.weight * dot(here.gradient, d)
     slope = jnp.minimum(slope + merit.penalty(here.c + change) - merit.penalty(here.c), 0)
+    ceiling = jnp.maximum(model.violation(model.c) * (1 + 16 * land.eps), _STRAY)
     bound = jnp.where(step.active.sides < 0, land.box.lower, land.box.upper)
 
     def attempt(last: Search) -> Search:
@@ -74,12 +82,16 @@ def search(
         there = land.sample(jnp.where((step.active.sides != 0) & (alpha == 1), bound, x))
         rise, finite = merit.rise(here, there), there.is_finite
         trusted = (alpha == 1) & (length <= land.eps**_TINY) & (step.shift <= 1)
-        accepted = finite & ((rise <= _ARMIJO * alpha * slope + noise) | trusted | forced)
+        contained = model.violation(there.c / units.c) <= ceiling
+        falls = contained & (rise <= _ARMIJO * alpha * slope + noise)
+        accepted = finite & (falls | trusted | forced)
 
         # A good step may fail only because the constraints curve away from it (Maratos's effect).
         linear = here.c + alpha * change
         excess = step.active.rows * (there.c - linear) / units.c
-        if_straight = merit.rise(here, replace(there, c=linear)) + units.f * dot(step.multipliers, excess)
+        if_straight = merit.rise(here, replace(there, c=linear)) + units.f * dot(
+            step.multipliers, excess
+        )
         tries_bend = ~accepted & finite & (if_straight < 0) & (max_norm(excess) < last.excess / 2)
         bend = when(tries_bend, lambda: correction(model, step.active, excess), jnp.zeros_like(d))
         bends = (max_norm(bend) > 0) & (max_norm(bend) <= alpha * length)
@@ -100,6 +112,14 @@ def search(
         return ~last.accepted & (last.trials < _MOST_TRIALS) & moves & jnp.isfinite(length)
 
     no = jnp.array(False)
-    start = Search(alpha=alpha, bend=0 * here.x, excess=jnp.full_like(alpha, jnp.inf), sample=here, accepted=no, blocked=no, trials=jnp.int32(0))
+    start = Search(
+        alpha=alpha,
+        bend=0 * here.x,
+        excess=jnp.full_like(alpha, jnp.inf),
+        sample=here,
+        accepted=no,
+        blocked=no,
+        trials=jnp.int32(0),
+    )
     end = lax.while_loop(goes_on, attempt, start)
     return replace(end, sample=select(end.accepted, end.sample, here))

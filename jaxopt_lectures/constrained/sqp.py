@@ -116,7 +116,9 @@ class SQP(Method):
         if hessian is None:
             hessian = land.hessian(here.x, course.weight, course.multipliers)
         units = units_at(land, here, gradient, hessian, state.seen)
-        units = select(course.is_rescue, Units(x=units.x, c=course.rescue, f=jnp.ones_like(units.f)), units)
+        units = select(
+            course.is_rescue, Units(x=units.x, c=course.rescue, f=jnp.ones_like(units.f)), units
+        )
         model, advice = Model.of(land, here, gradient, hessian, units), course.advice(state.price)
         step = minimum(model, course.active, advice)
         sizes = ordinary_sizes(land, here.x)
@@ -129,8 +131,14 @@ class SQP(Method):
         alpha = jnp.minimum(1, course.reach / max_norm(step.d * units.x / or_one(sizes)))
         found = search(merit, here, model, units, step, alpha, forced=state.kick)
         there, course = found.sample, course.after(here, units, step, merit, found, alpha)
-        seen, is_near = jnp.maximum(state.seen, abs(there.x)), found.alpha * max_norm(step.d) < _NEAR
-        course = when(is_near, lambda: _refitted(land, there, course, units), course)
+        seen, is_near = (
+            jnp.maximum(state.seen, abs(there.x)),
+            found.alpha * max_norm(step.d) < _NEAR,
+        )
+        # A shift inflates the multipliers, which inflate the Hessian and so the next shift.
+        spoilt = (step.shift * max_norm(step.d) > _NEAR) & (course.elastic_steps == 0)
+        refits = (is_near | spoilt) & ~course.is_rescue
+        course = when(refits, lambda: _refitted(land, there, course, units, spoilt), course)
         errors = self._errors(land, there, course, is_near * jnp.abs(hessian), seen)
         error = jnp.where(course.is_rescue, errors.stationarity, errors.lenient)
         state = replace(
@@ -147,8 +155,13 @@ class SQP(Method):
         )
         return self._judged(land, state, model, units, step, errors, found.blocked)
 
-    def _errors(self, land: Landscape, there: Sample, course: Course, bends: jax.Array, seen: jax.Array) -> Errors:
-        sizes, given = ordinary_sizes(land, there.x), (land, there, course.weight, course.multipliers)
+    def _errors(
+        self, land: Landscape, there: Sample, course: Course, bends: jax.Array, seen: jax.Array
+    ) -> Errors:
+        sizes, given = (
+            ordinary_sizes(land, there.x),
+            (land, there, course.weight, course.multipliers),
+        )
         own = jnp.minimum(seen, sizes)
         errors = errors_at(*given, own, (vecmat(own, bends), vecmat(sizes, bends)))
         if self.hessian == "exact":
@@ -158,20 +171,36 @@ class SQP(Method):
             bend = probed_bend(*given)
             return errors_at(*given, own, (jnp.minimum(bend, vecmat(own, bends)), bend))
 
-        return when((errors.stationarity <= land.eps**ACCEPTABLE) | (course.idle > 0), measured, errors)
+        return when(
+            (errors.stationarity <= land.eps**ACCEPTABLE) | (course.idle > 0), measured, errors
+        )
 
     def _judged(
-        self, land: Landscape, state: SQPState, model: Model, units: Units, step: Step, errors: Errors, blocked: jax.Array,
+        self,
+        land: Landscape,
+        state: SQPState,
+        model: Model,
+        units: Units,
+        step: Step,
+        errors: Errors,
+        blocked: jax.Array,
     ) -> SQPState:
         """Begin or end a rescue if need be, and set the status."""
         here, course, acceptable = state.here, state.course, land.eps**ACCEPTABLE
         feasible, stuck = errors.violation <= acceptable, course.idle >= _PATIENCE[self.hessian]
+        far = max_norm(here.x) > state.horizon
         before, after = model.violation(model.c), model.violation(here.c / units.c)
         helpless = (course.elastic_steps > 0) & (jnp.minimum(step.left, after) > 0.9 * before)
-        needs_rescue = ~course.is_rescue & ~feasible & (stuck | helpless | (course.elastic_steps >= _MOST_ELASTIC))
+        needs_rescue = (
+            ~course.is_rescue
+            & ~feasible
+            & (stuck | helpless | far | (course.elastic_steps >= _MOST_ELASTIC))
+        )
         rescued = course.is_rescue & (feasible | ((step.left == 0) & (after < before / 2)))
         trapped = course.is_rescue & ~rescued & stuck
-        doubt = select(trapped, state.doubt.after(jnp.max(land.constraints.violations(here.c))), state.doubt)
+        doubt = select(
+            trapped, state.doubt.after(jnp.max(land.constraints.violations(here.c))), state.doubt
+        )
         gives_up = trapped & doubt.is_settled
         rescue = jnp.where(needs_rescue | (course.is_rescue & ~rescued), units.c, 0)
         anew = (needs_rescue | rescued | trapped | state.kick) & ~gives_up
@@ -180,16 +209,20 @@ class SQP(Method):
         optimality = _optimality(land, here, next_course)
         converged = optimality <= self._tol
         if self.tol is None:
-            converged = (errors.strict <= land.eps**_GOAL) | (stuck & (errors.lenient <= acceptable))
+            converged = (errors.strict <= land.eps**_GOAL) | (
+                stuck & (errors.lenient <= acceptable)
+            )
         converged &= ~course.is_rescue & ~anew
         leaves = jnp.array(False)
         if self.hessian == "exact":
             # The first step's Hessian lacks the constraints' curvature.
             converged &= (state.num_steps > 1) | jnp.all(course.multipliers == 0)
-            leaves = when(converged & (state.saddles < _SADDLES), lambda: is_saddle(model, step), leaves)
-        ends = ~course.is_rescue & feasible & stuck & ~leaves
+            leaves = when(
+                converged & (state.saddles < _SADDLES), lambda: is_saddle(model, step), leaves
+            )
+        ends = ~course.is_rescue & feasible & stuck & ~leaves & ~anew
         status = first_that_holds(
-            ((max_norm(here.x) > state.horizon) & feasible, Status.UNBOUNDED),
+            (far & feasible, Status.UNBOUNDED),
             (converged & ~leaves, Status.CONVERGED),
             (gives_up, Status.INFEASIBLE),
             (ends & blocked, Status.NOT_FINITE),
@@ -222,7 +255,9 @@ class SQP(Method):
 def _check_landscape(land: Landscape) -> None:
     chart, size = land.surface.chart, land.surface.view.size
     if chart.is_curved or chart.has_kinks:
-        raise ValueError("`SQP` takes no transform and no Laplace prior. Use `AugmentedLagrangian`.")
+        raise ValueError(
+            "`SQP` takes no transform and no Laplace prior. Use `AugmentedLagrangian`."
+        )
     rows = len(land.constraints.is_equality) + land.constraints.num_equalities
     check_size(size + 1, 0, rows, land.constraints.dtype.itemsize, "SQP", "`AugmentedLagrangian`")
 
@@ -232,10 +267,14 @@ def _optimality(land: Landscape, here: Sample, course: Course) -> jax.Array:
     return land.constraints.optimality(here.c, course.multipliers, max_norm(slope))
 
 
-def _refitted(land: Landscape, there: Sample, course: Course, units: Units) -> Course:
-    """With the multipliers that suit the new point best, if they have the right signs."""
+def _refitted(
+    land: Landscape, there: Sample, course: Course, units: Units, spoilt: jax.Array
+) -> Course:
+    """With the multipliers that suit `there` best, if their signs are right or the old `spoilt`."""
     slope = there.slope(course.weight, course.multipliers)
     model = Model.of(land, there, slope, jnp.diag(0 * slope), units)
-    multipliers = course.multipliers + balancing(model, course.active, model.g) * units.f / units.c
-    fits = jnp.all((land.constraints.is_equality | (multipliers >= 0)) & jnp.isfinite(multipliers))
-    return replace(course, multipliers=jnp.where(fits & ~course.is_rescue, multipliers, course.multipliers))
+    found = course.multipliers + balancing(model, course.active, model.g) * units.f / units.c
+    found *= jnp.any(there.gradient != 0)
+    signed = jnp.where(land.constraints.is_equality, found, jnp.maximum(found, 0))
+    fits = jnp.all(jnp.isfinite(found)) & (jnp.all(signed == found) | spoilt)
+    return replace(course, multipliers=jnp.where(fits, signed, course.multipliers))

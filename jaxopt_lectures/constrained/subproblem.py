@@ -15,7 +15,6 @@ from jaxopt_lectures.core.records import Static, record
 from jaxopt_lectures.drivers.loop import Task, run
 from jaxopt_lectures.linalg.cholesky import solve_positive_definite
 from jaxopt_lectures.linalg.products import gram, matvec, max_norm, norm, vecmat
-from jaxopt_lectures.linalg.shifted import triangle_of
 from jaxopt_lectures.linalg.symmetric import detach
 
 _QP_STEPS = 40
@@ -52,7 +51,9 @@ def elastic(model: Model, price: jax.Array, shift: jax.Array, damping: jax.Array
     bounds = Bounds(lower, upper if model.has_bounds else None)
     program = QuadraticProgram(relaxed.H, relaxed.g, G=relaxed.J, h=-relaxed.c, bounds=bounds)
     solver, off = InteriorPoint(max_steps=_QP_STEPS), Static(False)
-    found = run(Task(problem=program, x0=None, solver=solver, key=None, history=off, keep_state=off))
+    found = run(
+        Task(problem=program, x0=None, solver=solver, key=None, history=off, keep_state=off)
+    )
 
     # Of each slack and its multiplier, the smaller stands for zero.
     x, m = found.x, found.multipliers
@@ -81,7 +82,9 @@ def _convexified(model: Model, shift: jax.Array, damping: jax.Array) -> tuple[ja
         return jnp.where(definite, carry[0], jnp.maximum(3 * carry[0], damping)), definite
 
     start: tuple[jax.Array, ...] = shift, jnp.array(False)
-    shift = lax.while_loop(lambda c: ~c[1] & (c[0] < 4 * len(H) * max_norm(H) + damping), attempt, start)[0]
+    shift = lax.while_loop(
+        lambda c: ~c[1] & (c[0] < 4 * len(H) * max_norm(H) + damping), attempt, start
+    )[0]
     return H + shift * identity, shift
 
 
@@ -96,7 +99,9 @@ def _free_part(model: Model, active: ActiveSet) -> tuple[jax.Array, jax.Array, j
 def balancing(model: Model, active: ActiveSet, slope: jax.Array) -> jax.Array:
     """The change of the active multipliers that leaves least of the Lagrangian's `slope`."""
     columns, lengths, normal = _free_part(model, active)
-    return -vecmat(solve_positive_definite(normal, slope * (active.sides == 0))[0], columns) / lengths
+    return (
+        -vecmat(solve_positive_definite(normal, slope * (active.sides == 0))[0], columns) / lengths
+    )
 
 
 def correction(model: Model, active: ActiveSet, excess: jax.Array) -> jax.Array:

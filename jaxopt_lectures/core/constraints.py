@@ -49,7 +49,9 @@ class Constraints:
     def __init__(self, problem: "FunctionProblem", x: PyTree) -> None:
         self._problem, self.dtype = problem, FlatView(x).dtype
         self._shapes = jax.eval_shape(lambda x: constraints_at(problem, x), x)
-        equalities, inequalities = (FlatView(s).size if jax.tree.leaves(s) else 0 for s in self._shapes)
+        equalities, inequalities = (
+            FlatView(s).size if jax.tree.leaves(s) else 0 for s in self._shapes
+        )
         self._count, self.num_equalities = equalities + inequalities, equalities
         self.is_equality = np.arange(max(self._count, 1)) < equalities
 

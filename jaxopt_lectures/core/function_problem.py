@@ -64,7 +64,7 @@ class FunctionProblem(Problem):
         for name in ("eq", "ineq"):
             if not ((given := getattr(self, name)) is None or callable(given)):
                 raise TypeError(
-                    f"`{name}` must be one function, which may return many constraints; got {given!r}."
+                    f"`{name}` must be one function, which may return many rows; got {given!r}."
                 )
         check_choice("autodiff", self.autodiff, ("auto", "reverse", "forward"))
         check_prefix("prior", self.prior, Prior)

@@ -34,7 +34,16 @@ def minres(operator: Callable[[jax.Array], jax.Array], rhs: jax.Array, tol: floa
     size, zeros = norm(rhs), jnp.zeros_like(rhs)
     zero, one = jnp.zeros_like(size), jnp.ones_like(size)
     first = rhs / jnp.where(size > 0, size, 1)
-    start = jnp.int32(0), size, zeros, zero, (zeros, first), (zeros, zeros), (one, one), (zero, zero)
+    start = (
+        jnp.int32(0),
+        size,
+        zeros,
+        zero,
+        (zeros, first),
+        (zeros, zeros),
+        (one, one),
+        (zero, zero),
+    )
     return lax.while_loop(
         lambda carry: (carry[0] < 10 * rhs.size) & (jnp.abs(carry[1]) > tol * size), iterate, start
     )[2]

@@ -9,8 +9,15 @@ from jax import lax
 
 from jaxopt_lectures.core.trees import when
 from jaxopt_lectures.linalg.cholesky import solve_positive_definite
-from jaxopt_lectures.linalg.products import generic_vector, matrix_of, matvec, max_norm, outer, vecmat
 from jaxopt_lectures.linalg.minres import minres
+from jaxopt_lectures.linalg.products import (
+    generic_vector,
+    matrix_of,
+    matvec,
+    max_norm,
+    outer,
+    vecmat,
+)
 from jaxopt_lectures.linalg.saddle import balance_saddle, solve_saddle
 from jaxopt_lectures.linalg.symmetric import pseudo_inverse
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from jaxopt_lectures.core.chart import Chart
-from jaxopt_lectures.smooth.descent import DescentSolver
 from jaxopt_lectures.smooth.bfgs import BFGS
+from jaxopt_lectures.smooth.descent import DescentSolver
 from jaxopt_lectures.smooth.lbfgs import LBFGS
 from jaxopt_lectures.training.proximal_gradient import ProximalGradient
 
