@@ -12,7 +12,7 @@ from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.function_problem import FunctionProblem
 from jaxopt_lectures.core.linear_map import linear_map
 from jaxopt_lectures.core.records import PyTree, record
-from jaxopt_lectures.linalg.products import diagonal, matrix_of, max_norm, outer, vecmat
+from jaxopt_lectures.linalg.products import diagonal, dot, matrix_of, max_norm, outer, vecmat
 
 
 @record
@@ -62,7 +62,9 @@ class Landscape:
         """That of weight·f + λᵀc. An entry that is not finite, as at a domain's edge, is zero."""
 
         def slope(x: jax.Array) -> jax.Array:
-            priced = self.surface.jacobian(lambda x: (multipliers @ self._c(x), None), x, False)[0]
+            priced = self.surface.jacobian(
+                lambda x: (dot(multipliers, self._c(x)), None), x, False
+            )[0]
             return weight * self.surface.gradient(x) + priced
 
         matrix = matrix_of(linear_map(slope, x), x)

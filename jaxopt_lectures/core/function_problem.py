@@ -161,7 +161,8 @@ def check_function_problem(problem: Any, takes_constraints: bool = False) -> Non
         if problem._is_constrained and not takes_constraints:
             raise ValueError(
                 "The problem has `eq` or `ineq`, which only `SQP`, `AugmentedLagrangian` and "
-                "`QuadraticPenalty` honour. Error bars, `laplace` and `curvature` take none either."
+                "`QuadraticPenalty` honour. `curve_fit`, error bars, `laplace` and `curvature` take "
+                "none; for a constrained fit use `least_squares`."
             )
         return
     if isinstance(problem, Problem):

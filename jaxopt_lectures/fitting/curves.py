@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lectures.core.each import as_data
+from jaxopt_lectures.core.function_problem import check_function_problem
 from jaxopt_lectures.core.least_squares import LeastSquares
 from jaxopt_lectures.core.records import PyTree, spec
 from jaxopt_lectures.core.trees import is_traced
@@ -25,6 +26,7 @@ def curve_problem(
     if any(not is_traced(leaf) and np.any(leaf <= 0) for leaf in jax.tree.leaves(sigma)):
         raise ValueError("`sigma` must be positive, but it holds zero or a negative number.")
     problem = LeastSquares(Deviation(model, options.get("has_aux", False)), **options)
+    check_function_problem(problem)
     return replace(problem, args=(t, y, sigma, *problem.args))
 
 
