@@ -161,8 +161,8 @@ def check_function_problem(problem: Any, takes_constraints: bool = False) -> Non
         if problem._is_constrained and not takes_constraints:
             raise ValueError(
                 "The problem has `eq` or `ineq`, which only `SQP`, `AugmentedLagrangian` and "
-                "`QuadraticPenalty` honour. `curve_fit`, error bars, `laplace` and `curvature` take "
-                "none; for a constrained fit use `least_squares`."
+                "`QuadraticPenalty` honour. `curve_fit`, error bars, `laplace` and `curvature` "
+                "take none; for a constrained fit use `least_squares`."
             )
         return
     if isinstance(problem, Problem):
