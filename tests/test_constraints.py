@@ -123,6 +123,8 @@ def test_no_solution(method, problem, status):
         ({"f": ([2, 4, 6], 0, 0), "eq": [SPHERE]}, 1),  # Every gradient is zero at the start.
         ({"f": (0, [0, 0, 1], 0), "eq": [SPHERE, (2, [-2, 0, 0], 0)]}, -(0.75**0.5)),
         ({"f": (2e-16, 0, 0), "ineq": [(0, [-1, 0, 0], 1e8)]}, 1),  # Far away.
+        ({"f": (2e18, -4e9, 0), "ineq": [(2e18, 0, -3)]}, -9),  # Tiny, which zero does not show.
+        ({"f": ([2e8, 2, 2e-8], [-4e4, -2, -6e-4], 14), "eq": [(0, [1e4, 1, 1e-4], -1)]}, 25 / 3),
         ({"f": (0, 0, 5), "eq": [SPHERE], "lower": 0.5}, 5),  # Nothing to minimise.
         ({"f": (2, -2, 3), "ineq": [(0, 1, -3), (0, -1, 3)]}, 0),  # Touching, and no interior.
     ],
@@ -132,6 +134,17 @@ def test_hard_starts(method, problem, value):
     result = solve(solver, [0, 0, 0], **problem)
     assert_status(result, Status.CONVERGED)
     assert_close(result.value, value, 10 * tol)
+
+
+def test_sqp_leaves_a_saddle():
+    result = solve(jl.SQP(), [0, 0, 0], ([[0, -1, 0], [-1, 0, 0], [0, 0, 1]], 0, 0), ineq=[SPHERE])
+    assert_close(result.value, -0.5)
+
+
+@pytest.mark.parametrize("rate", [1.0, 3.0])
+def test_an_objective_that_plunges_outside_the_constraints(rate):
+    problem = jl.Objective(lambda x, rate: -jnp.exp(rate * x), rate, ineq=lambda x, _: x - 2)
+    assert_solved(jl.solve(problem, 0.0, jl.AugmentedLagrangian()), 2.0)
 
 
 def test_random_problems_end_at_kkt_points(method):

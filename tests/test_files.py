@@ -121,6 +121,7 @@ MARKER = "    M         'MARKER'                 'INTORG'\n"
         ("a.mps", FIXED.replace("2.5", "2,5"), "line 17: '2,5' is not a number"),
         ("a.mps", FIXED.replace(" E  SUM", " E  SUN"), "row 'SUM'"),
         ("a.mps", FIXED.replace("BND       Y", "BND       W"), "column 'W'"),
+        ("a.mps", FIXED.replace("Y         Y ", "V         V "), "column 'V'"),
         ("a.mps", FIXED.replace("RANGES", "SOS"), "line 16: 'SOS'"),
         ("a.mps", FREE.replace("ENDATA", " Y a_long_name 1\nENDATA"), "one triangle"),
         ("a.mps", FREE.replace("RANGES", " SUM 8\nRANGES"), "duplicate"),

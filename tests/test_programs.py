@@ -96,6 +96,7 @@ ZERO, ONE = np.zeros((2, 2)), np.eye(2)
         ((ONE, [0, 0], [[1, 1], [-1, -1]], [1, -1.0001]), Status.INFEASIBLE),
         ((ZERO, [-1, -1], [[1, -1], [0, 0]], [1, INF], 0), Status.UNBOUNDED),
         ((ZERO, [-1, -1], ONE, [1, 1e20]), Status.UNBOUNDED),
+        ((ZERO, [1e10, -1], -ONE, [-1, 0]), Status.UNBOUNDED),
         ((ONE, [0, 0], ZERO, [1, -1e-9]), Status.INFEASIBLE),
         ((ONE, [0, 0], ONE, [1, -INF]), Status.INFEASIBLE),
         ((ONE, [0, 0], ONE, [1, np.nan]), Status.NOT_FINITE),
@@ -116,6 +117,7 @@ def test_no_solution(program, status):
         ((ZERO, [-1, -1], ONE, [1e15, 1e15], 0), [1e15, 1e15]),
         ((ZERO, [1, 0], [[-1e-7, 1], [-1e-7, -1]], [-1, -1]), [1e7, 0]),  # A far, thin wedge.
         (([[2, 2], [0, 2]], [-3, -3], ONE, [1e18, 1e30]), [1, 1]),  # Only P + Pᵀ counts.
+        ((ZERO, [1e12, -1], [[-1, 0], [1, 1]], [0, 1], -5), [0, 1]),  # One cost dwarfs the other.
         ((ZERO, [1, 1], ONE, [5, 5], 2), [2, 2]),
     ],
 )

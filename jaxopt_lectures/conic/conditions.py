@@ -37,12 +37,12 @@ class ConicConditions(Conditions):
             * self._cost
             / jnp.where(form.present, self._rows, 1)
         )
-        s, leaning = self._rows * still.slack(constant(x)), constant(z)
+        s, self._firm = self._rows * still.slack(constant(x)), jnp.asarray(form.cones.is_equality)
         if still.box is not None and still.C.diagonals is not None:
             upper = constant(near.multipliers.upper) > 0
             holds = still.fixed & ((still.C.diagonals > 0) == upper)
-            leaning += jnp.pad(holds.ravel(), (still.C.num_dense, 0))
-        cones = form.cones
+            self._firm |= jnp.pad(holds.ravel(), (still.C.num_dense, 0))
+        cones, leaning = form.cones, constant(z) + self._firm
         self._faces = [cone.face(*own) for cone, *own in cones.zip(cones.cones, s, leaning)]
         weights = [face.weights(own) for face, own in cones.zip(self._faces, z)]
         self._z = jnp.concatenate([x / self._columns, *weights])
@@ -52,11 +52,12 @@ class ConicConditions(Conditions):
         return self._z
 
     @property
-    def num_primal(self) -> int:
-        return len(self._columns)
+    def firm(self) -> jax.Array:
+        return self._firm
 
     def _split(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self._columns * z[: self.num_primal], z[self.num_primal :]
+        x, weights = jnp.split(z, [len(self._columns)])
+        return self._columns * x, weights
 
     def _price(self, slack: jax.Array, weights: jax.Array) -> jax.Array:
         """What the Lagrangian takes off the cost for this slack."""

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jaxopt_lectures.conic.form import Form
 from jaxopt_lectures.conic.newton import Point
 from jaxopt_lectures.core.records import record
-from jaxopt_lectures.linalg.products import dot, max_norm, vecmat
+from jaxopt_lectures.linalg.products import diagonal, dot, max_norm, vecmat
 
-_LEAST_COST = 0.2  # The gap is relative to the cost, plus this power of the machine epsilon.
+_LEAST = 0.2  # A size counts as at least this power of ε times that of its like.
 _MARGIN = 16  # In machine epsilons: what a certificate gains must be more than rounding.
 
 
@@ -25,22 +25,30 @@ class Residuals:
         return jnp.maximum(jnp.maximum(self.primal, self.dual), self.gap)
 
 
-def residuals_of(form: Form, point: Point, s: jax.Array, z: jax.Array) -> Residuals:
-    x, sizes = point.x, abs(form.C)
+def residuals_of(form: Form, point: Point, z: jax.Array) -> Residuals:
+    x, sizes, eps = point.x, abs(form.C), float(jnp.finfo(z.dtype).eps)
     primal_terms = sizes.times(jnp.abs(x)) + jnp.abs(form.b)
-    dual_terms = sizes.adjoint(jnp.abs(z)) + jnp.abs(form.q)
+    dual_terms, costs = sizes.adjoint(jnp.abs(z)) + jnp.abs(form.q), jnp.abs(form.q)
     if form.P is not None:
         dual_terms += vecmat(jnp.abs(x), jnp.abs(form.P))
-    # These three add up to the duality gap, and must not be allowed to cancel.
-    gap = dot(*form.cones.scaled(point.pairs)) + abs(dot(x, point.rx)) + abs(dot(z, point.rz))
-    primal = max_norm(point.rz / (primal_terms + 1))
+        costs = jnp.maximum(costs, diagonal(form.P))
+
+    def relative(residual: jax.Array, terms: jax.Array, given: jax.Array) -> jax.Array:
+        """A limit or cost that is small beside the others, but not rounding, must still count."""
+        return max_norm(residual / (terms + jnp.where(abs(given) > 32 * eps, eps**_LEAST, 1)))
+
+    primal = relative(point.rz, primal_terms, form.b)
     if not form.cones.is_separable.all():
         # A block of s drifts from b − Cx along its largest eigenvalues, where that does no harm.
         primal = jnp.minimum(primal, form.cones.violation(form.slack(x)))
+    # These three add up to the duality gap, and must not be allowed to cancel.
+    gap = dot(*form.cones.scaled(point.pairs)) + abs(dot(x, point.rx)) + abs(dot(z, point.rz))
+    gap_terms = dot(abs(x), dual_terms) + dot(abs(z), primal_terms)
+    gap_terms += jnp.min(jnp.where(costs > 0, jnp.maximum(costs, eps), 1))
     return Residuals(
         primal=primal,
-        dual=max_norm(point.rx / (dual_terms + 1)),
-        gap=gap / (jnp.abs(form.cost(x)) + float(jnp.finfo(x.dtype).eps) ** _LEAST_COST),
+        dual=relative(point.rx, dual_terms, form.q),
+        gap=gap / (jnp.abs(form.cost(x)) + eps**_LEAST * jnp.minimum(gap_terms, 1)),
     )
 
 

@@ -190,7 +190,7 @@ def _weigh(scaled: Form, state: InteriorPointState) -> InteriorPointState:
     """Offer the iterate as evidence of each kind."""
     point = state.point
     s, z = scaled.cones.unscaled(point.pairs)
-    residuals = residuals_of(scaled, point, s, z)
+    residuals = residuals_of(scaled, point, z)
     error, has_ray = residuals.largest, state.has_ray
     breach = jnp.minimum(error, max_norm(point.rz / (jnp.abs(scaled.b) + 1)))
     return replace(

@@ -62,7 +62,9 @@ def scaling_of(form: Form) -> Scaling:
     # A row without variables can only fail, and then it should fail by 1.
     rows = jnp.where(empty & (b != 0), present / jnp.abs(b), rows / length)
     spare = leeway * (1 + rows * jnp.abs(b)) + rows * rounding
-    b = rows * b + jnp.where(present & ~empty & form.cones.is_inequality, spare, 0)
+    # A limit of zero is exact. Bounds can be loosened all the same, since x is clipped to them.
+    inexact = (b != 0) | (rounding > 0) | (jnp.arange(len(b)) >= form.C.num_dense)
+    b = rows * b + jnp.where(present & inexact & ~empty & form.cones.is_inequality, spare, 0)
     return Scaling(columns=columns * length, rows=rows, cost=cost, q=unit.q * (length * cost), b=b)
 
 

@@ -48,6 +48,12 @@ def ratio(error: jax.Array, size: jax.Array) -> jax.Array:
     return jnp.max(jnp.where(error == 0, 0, error / size))
 
 
+def guarded(error: jax.Array, second: jax.Array, eps: float) -> jax.Array:
+    """`error` assumes sizes for x, and a tiny variable can make it look small. So unless it is mere
+    rounding, a `second` error that assumes none must be fairly small too."""
+    return jnp.maximum(error, jnp.minimum(second**3, error * eps ** (ACCEPTABLE - 0.85)))
+
+
 def nudged(box: Box, x: jax.Array, lengths: jax.Array, which: jax.Array | int) -> jax.Array:
     """`x` moved by half to all of `lengths`, in a direction of no symmetry, within the box."""
     noise = generic_vector(x, which) - 0.5
@@ -67,19 +73,20 @@ class Doubt:
     """Where the violation is stationary, it may be at a saddle or a maximum, as for x² = 1 at zero.
 
     So a run is kicked away from there, and gives up only if it does not halve its `least` violation
-    at any of the next two tries.
+    at any of the next two tries. If it has been feasible, that has `refuted` the doubt.
     """
 
     least: jax.Array
     tries: jax.Array
+    refuted: jax.Array
 
     @classmethod
-    def none(cls, dtype: Any) -> "Doubt":
-        return cls(least=jnp.asarray(jnp.inf, dtype), tries=jnp.int32(0))
+    def at_start(cls, violation: jax.Array) -> "Doubt":
+        return cls(least=violation + jnp.inf, tries=jnp.int32(0), refuted=violation == 0)
 
     def after(self, violation: jax.Array) -> "Doubt":
         tries = jnp.where(violation < self.least / 2, 0, self.tries + 1)
-        return Doubt(least=jnp.minimum(self.least, violation), tries=tries)
+        return Doubt(least=jnp.minimum(self.least, violation), tries=tries, refuted=self.refuted)
 
     @property
     def is_settled(self) -> jax.Array:

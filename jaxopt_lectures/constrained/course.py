@@ -140,6 +140,6 @@ class Course:
         progress = halved | (fell & (error > eps**ACCEPTABLE))
         return replace(
             self,
-            least_error=jnp.where(halved, error, self.least_error),
+            least_error=jnp.where(error < self.least_error / 2, error, self.least_error),
             idle=jnp.where(progress, 0, self.idle + 1),
         )

@@ -1,6 +1,7 @@
 """The local model that an SQP step minimises, in units that make its entries near 1."""
 
 import dataclasses
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,18 @@ from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.function_problem import FunctionProblem
 from jaxopt_lectures.core.linear_map import linear_map
 from jaxopt_lectures.core.records import PyTree, record
-from jaxopt_lectures.linalg.products import diagonal, dot, matrix_of, max_norm, outer, vecmat
+from jaxopt_lectures.linalg.products import (
+    diagonal,
+    dot,
+    generic_vector,
+    matrix_of,
+    matvec,
+    max_norm,
+    outer,
+    vecmat,
+)
+
+_FAR_FROM_ONE = 100
 
 
 @record
@@ -84,21 +96,71 @@ class Units:
     f: jax.Array
 
 
+@record
+class Extent:
+    """What a run knows of the sizes of things.
+
+    Attributes:
+        seen: The largest size that each variable has had, and `seen_c` each constraint.
+        floor: The size that a variable counts as having near zero: 1, unless all the derivatives
+            at the start agree that it is far from that.
+    """
+
+    seen: jax.Array
+    seen_c: jax.Array
+    floor: jax.Array
+
+    @classmethod
+    def at(cls, here: Sample) -> "Extent":
+        return cls(seen=abs(here.x), seen_c=abs(here.c), floor=jnp.ones_like(here.x))
+
+    def including(self, here: Sample) -> "Extent":
+        seen, seen_c = jnp.maximum(self.seen, abs(here.x)), jnp.maximum(self.seen_c, abs(here.c))
+        return Extent(seen=seen, seen_c=seen_c, floor=self.floor)
+
+    def with_floor(self, here: Sample, hessian: jax.Array) -> "Extent":
+        """From how far each variable must go to change a constraint or its slope by its size."""
+        rows = jnp.abs(here.jacobian)
+        terms = jnp.abs(here.c) + matvec(rows, jnp.abs(here.x))
+        newton = jnp.abs(here.x) + jnp.abs(here.gradient / diagonal(hessian))
+        lengths = jnp.concatenate([terms[:, None] / rows, newton[None]])
+        known = (lengths > 0) & (lengths < jnp.inf)
+        least = or_one(jnp.min(jnp.where(known, lengths, jnp.inf), axis=0))
+        most = or_one(jnp.max(jnp.where(known, lengths, 0), axis=0))
+        floor = jnp.where(
+            least > _FAR_FROM_ONE, least, jnp.where(most < 1 / _FAR_FROM_ONE, most, 1)
+        )
+        return replace(self, floor=floor)
+
+    def sizes(
+        self, land: Landscape, x: jax.Array, low: float = 0, high: float = jnp.inf
+    ) -> jax.Array:
+        """|x| plus the floor, kept between `low` and `high`, and within the bounds' width."""
+        return jnp.abs(x) + jnp.minimum(self.floor.clip(low, high), land.box.upper - land.box.lower)
+
+
 def units_at(
-    land: Landscape, here: Sample, gradient: jax.Array, hessian: jax.Array, seen: jax.Array
+    land: Landscape,
+    here: Sample,
+    gradient: jax.Array,
+    hessian: jax.Array,
+    extent: Extent,
+    first: jax.Array,
 ) -> Units:
-    """A variable's unit is the largest size that it has been `seen` to have, but at most |x| + 1.
+    """A variable's unit is the largest size that it has had, but at most |x| plus its floor.
 
     That could be small by chance, so it grows until the variable matters to something.
     """
-    ordinary = jnp.minimum(jnp.abs(here.x) + 1, land.box.upper - land.box.lower)
-    x = jnp.where(seen > 0, jnp.minimum(seen, ordinary), ordinary)
+    ordinary = jnp.minimum(extent.sizes(land, here.x, low=1), land.box.upper - land.box.lower)
+    unmoved = jnp.where(first, extent.sizes(land, here.x), extent.sizes(land, here.x, high=1))
+    x = jnp.where(extent.seen > 0, jnp.minimum(extent.seen, ordinary), unmoved)
     slopes, bends = jnp.abs(gradient) * x, jnp.abs(diagonal(hessian)) * x**2
     f = or_one(max_norm(jnp.maximum(slopes, bends)))
     rows = jnp.abs(here.jacobian) * x
     in_rows = jnp.max(rows / or_one(jnp.max(rows, axis=1))[:, None], axis=0)
     share = jnp.maximum(jnp.maximum(slopes / f, jnp.sqrt(bends / f)), in_rows)
-    x = jnp.where(share > 0, jnp.minimum(x / share, ordinary), ordinary)
+    x = jnp.where(share > 0, jnp.minimum(x / share, ordinary), x)
+    x *= 1 - generic_vector(x) / 4  # Or x would be ±1 in every entry, and could stay on a ridge.
     c = row_units(jnp.max(jnp.abs(here.jacobian) * x, axis=1), land.constraints.violations(here.c))
     f = jnp.maximum(max_norm(gradient * x), max_norm(hessian * outer(x, x)))
     return Units(x=x, c=c, f=or_one(f))

@@ -11,6 +11,7 @@ from jaxopt_lectures.constrained.common import (
     Doubt,
     box_of,
     check,
+    guarded,
     horizon,
     or_one,
     ratio,
@@ -30,7 +31,7 @@ from jaxopt_lectures.linalg.products import dot, max_norm
 from jaxopt_lectures.smooth.descent import DescentSolver, DescentState
 from jaxopt_lectures.training.choice import descent_method
 
-_FIRST_STIFFNESS, _STIFFNESS_AFTER_KICK = 10.0, 1e4
+_FIRST_STIFFNESS, _FIRM_STIFFNESS = 10.0, 1e4  # A run goes back to the latter after a setback.
 _PATIENCE = 3  # See `Round.idle`.
 # Powers of ε: the largest relative gradient at a solution; the stiffness from which a round that
 # moves nothing shows infeasibility; and the most.
@@ -41,13 +42,16 @@ _STATIONARY, _HOPELESS, _STIFFEST = 0.33, -0.5, -1.5
 class PenaltyState(State):
     """`inner` is the inner solver's state in the present round. The rest is private.
 
-    `floor` is the size that an entry of x counts as having when it is near zero.
+    `floor` is the size that an entry of x counts as having when it is near zero: 1, or the
+    `largest_x` that the run has seen if that is less.
     """
 
     inner: DescentState
     round: Round
     first_value: jax.Array
     floor: jax.Array
+    largest_x: jax.Array
+    largest_c: jax.Array
     horizon: jax.Array
     doubt: Doubt
 
@@ -112,8 +116,10 @@ class PenaltyMethod(Method):
             round=replace(round_, slope=inner.optimality, error=now.error),
             first_value=now.value,
             floor=floor,
+            largest_x=max_norm(x),
+            largest_c=jnp.abs(now.c),
             horizon=horizon(x, surface.view.eps),
-            doubt=Doubt.none(x.dtype),
+            doubt=Doubt.at_start(jnp.max(now.violations)),
         )
 
     def _advance(self, problem: FunctionProblem, state: PenaltyState) -> PenaltyState:
@@ -148,6 +154,7 @@ class PenaltyMethod(Method):
         scale = (abs(now.value) + abs(now.value - state.first_value)).astype(now.x.dtype)
         gap = ratio(dot(abs(now.multipliers), abs(now.c)), scale)
         error = jnp.maximum(now.error, jnp.minimum(gap, now.error / now.eps**0.4))
+        error = guarded(error, ratio(now.violations, state.largest_c), now.eps)
         at_goal = ((error <= now.eps**self._goal) & (self.tol is None)) | (
             now.error <= 16 * now.eps
         )
@@ -157,47 +164,53 @@ class PenaltyMethod(Method):
         self, surface: Surface, constraints: Constraints, state: PenaltyState, now: Standing
     ) -> PenaltyState:
         """End the run, or begin another round."""
-        round_, eps, at_limit = state.round, now.eps, self._is_at_limit(state, now)
+        round_, eps = state.round, now.eps
+        far = max_norm(now.x) > state.horizon
+        # A penalty too weak to hold the run is raised, and the round is taken again.
+        escaped = (
+            far | now.ended(Status.UNBOUNDED) | (now.error > 1e3 * jnp.maximum(round_.error, 1))
+        )
+        escaped |= now.ended(Status.NOT_FINITE) & (now.error > jnp.maximum(round_.error, 1))
+        largest_x = jnp.maximum(state.largest_x, jnp.where(escaped, 0, max_norm(now.x)))
+        largest_c = jnp.maximum(state.largest_c, jnp.where(escaped, 0, jnp.abs(now.c)))
+        state = replace(state, largest_x=largest_x, largest_c=largest_c)
+        floor = jnp.minimum(or_one(largest_x), 1)
+        at_limit = self._is_at_limit(state, now) & (floor > state.floor / 10) & ~escaped
         growth = jnp.maximum(max_norm(now.x / or_one(round_.gauge.sizes)), 1)
         feasible = ratio(now.violations, round_.gauge.c * growth) <= eps**ACCEPTABLE
-        far = now.ended(Status.UNBOUNDED) | (max_norm(now.x) > state.horizon)
+        hopeless = round_.stiffness >= eps**_HOPELESS
         # A stiff penalty makes any point near the constraints look stationary to the inner solver.
         stationary = now.ended(Status.CONVERGED) & (now.slope <= eps**_STATIONARY) & (growth < 10)
         fails = at_limit & ~stationary
         idle = jnp.where(fails & ~is_running(now.inner) & (now.moved < 1e-3), round_.idle + 1, 0)
         at_rest = (at_limit & stationary) | (idle >= _PATIENCE)
-        trapped = (
-            (round_.stiffness >= eps**_HOPELESS)
-            & now.is_stagnant
-            & (now.moved < eps**0.25)
-            & ~feasible
-        )
+        trapped = hopeless & now.is_stagnant & (now.moved < eps**0.25) & ~feasible
         doubt = select(trapped, state.doubt.after(jnp.max(now.violations)), state.doubt)
         status = first_that_holds(
-            (far & feasible, Status.UNBOUNDED),
+            ((far | (now.ended(Status.UNBOUNDED) & hopeless)) & feasible, Status.UNBOUNDED),
             (at_rest & stationary & (self.tol is None), Status.CONVERGED),
             (at_rest & now.ended(Status.NOT_FINITE), Status.NOT_FINITE),
             (at_rest | (round_.stiffness > eps**_STIFFEST), Status.STALLED),
+            (trapped & doubt.is_settled & doubt.refuted, Status.STALLED),
             (trapped & doubt.is_settled, Status.INFEASIBLE),
         )
 
-        # A penalty too weak to hold the run is raised, and the round is taken again.
-        escaped = far | (now.error > 1e3 * jnp.maximum(round_.error, 1))
         idles = (now.error > 0.9 * round_.error) & (now.moved < 1e-2)
         factor, multipliers = jnp.where(escaped | idles, 100, 10), round_.multipliers
         unfinished = is_running(now.inner) & ~now.is_accurate & ~escaped
         if self._updates_multipliers:
-            factor = jnp.where(fails, 0.1, jnp.where(now.has_progressed | unfinished, 1, factor))
+            suffices = (now.has_progressed & ~escaped) | unfinished
+            softer = jnp.minimum(0.1, _FIRM_STIFFNESS / round_.stiffness)
+            factor = jnp.where(fails, softer, jnp.where(suffices, 1, factor))
             multipliers = jnp.where(escaped, multipliers, now.multipliers)
         else:
             factor = jnp.where(at_limit | unfinished, 1, factor)
         x = jnp.where(escaped, round_.anchor, now.x)
         x = jnp.where(trapped, doubt.kicked(box_of(surface), x, round_.gauge.sizes), x)
-        floor = jnp.clip(max_norm(x), state.floor, 1)
         round_ = replace(
             round_,
             multipliers=multipliers * ~trapped,
-            stiffness=jnp.where(trapped, _STIFFNESS_AFTER_KICK, factor * round_.stiffness),
+            stiffness=jnp.where(trapped, _FIRM_STIFFNESS, factor * round_.stiffness),
             gauge=gauge_at(surface, constraints, x, floor),
             anchor=x,
             exact=~is_running(now.inner) & ~escaped & ~trapped,

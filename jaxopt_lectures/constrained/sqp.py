@@ -10,8 +10,8 @@ from jaxopt_lectures.conic.size import check_size
 from jaxopt_lectures.constrained.active_set import is_saddle, minimum
 from jaxopt_lectures.constrained.common import ACCEPTABLE, Doubt, check, horizon, or_one
 from jaxopt_lectures.constrained.course import Course
-from jaxopt_lectures.constrained.errors import Errors, errors_at, ordinary_sizes, probed_bend
-from jaxopt_lectures.constrained.model import Landscape, Model, Sample, Units, units_at
+from jaxopt_lectures.constrained.errors import Errors, errors_at, probed_bend, sizes_of
+from jaxopt_lectures.constrained.model import Extent, Landscape, Model, Sample, Units, units_at
 from jaxopt_lectures.constrained.search import search
 from jaxopt_lectures.constrained.subproblem import Step, balancing
 from jaxopt_lectures.core.constraints import Constraints
@@ -39,14 +39,13 @@ class SQPState(State):
     """The rest is private.
 
     Attributes:
-        seen: The largest size that each variable has had.
         kick: Whether the next step is a kick, away from a saddle of the objective or the violation.
         saddles: How many there have been of the first kind.
     """
 
     here: Sample
     course: Course
-    seen: jax.Array
+    extent: Extent
     horizon: jax.Array
     price: jax.Array
     doubt: Doubt
@@ -96,10 +95,10 @@ class SQP(Method):
             num_evals=zero + 1,
             here=here,
             course=course,
-            seen=jnp.abs(here.x),
+            extent=Extent.at(here),
             horizon=horizon(here.x, land.eps),
             price=jnp.full_like(optimality, _PRICE),
-            doubt=Doubt.none(here.x.dtype),
+            doubt=Doubt.at_start(jnp.max(land.constraints.violations(here.c))),
             kick=jnp.array(False),
             saddles=zero,
         )
@@ -115,13 +114,15 @@ class SQP(Method):
         hessian, gradient = course.estimate, course.weight * here.gradient
         if hessian is None:
             hessian = land.hessian(here.x, course.weight, course.multipliers)
-        units = units_at(land, here, gradient, hessian, state.seen)
+        first = state.num_steps == 0
+        extent = select(first, state.extent.with_floor(here, hessian), state.extent)
+        units = units_at(land, here, gradient, hessian, extent, first)
         units = select(
             course.is_rescue, Units(x=units.x, c=course.rescue, f=jnp.ones_like(units.f)), units
         )
         model, advice = Model.of(land, here, gradient, hessian, units), course.advice(state.price)
         step = minimum(model, course.active, advice)
-        sizes = ordinary_sizes(land, here.x)
+        sizes = extent.sizes(land, here.x)
         kick = (state.doubt.kicked(land.box, here.x, sizes) - here.x) / or_one(units.x)
         loose = replace(step.active, sides=0 * step.active.sides)
         step = select(state.kick, replace(step, d=kick, active=loose), step)
@@ -131,15 +132,12 @@ class SQP(Method):
         alpha = jnp.minimum(1, course.reach / max_norm(step.d * units.x / or_one(sizes)))
         found = search(merit, here, model, units, step, alpha, forced=state.kick)
         there, course = found.sample, course.after(here, units, step, merit, found, alpha)
-        seen, is_near = (
-            jnp.maximum(state.seen, abs(there.x)),
-            found.alpha * max_norm(step.d) < _NEAR,
-        )
+        extent, is_near = extent.including(there), found.alpha * max_norm(step.d) < _NEAR
         # A shift inflates the multipliers, which inflate the Hessian and so the next shift.
         spoilt = (step.shift * max_norm(step.d) > _NEAR) & (course.elastic_steps == 0)
         refits = (is_near | spoilt) & ~course.is_rescue
         course = when(refits, lambda: _refitted(land, there, course, units, spoilt), course)
-        errors = self._errors(land, there, course, is_near * jnp.abs(hessian), seen)
+        errors = self._errors(land, there, course, is_near * jnp.abs(hessian), extent)
         error = jnp.where(course.is_rescue, errors.stationarity, errors.lenient)
         state = replace(
             state,
@@ -151,25 +149,22 @@ class SQP(Method):
             num_evals=state.num_evals + found.trials,
             here=there,
             course=course.noting(error, -merit.rise(here, there) > merit.noise(here), land.eps),
-            seen=seen,
+            extent=extent,
         )
         return self._judged(land, state, model, units, step, errors, found.blocked)
 
     def _errors(
-        self, land: Landscape, there: Sample, course: Course, bends: jax.Array, seen: jax.Array
+        self, land: Landscape, there: Sample, course: Course, bends: jax.Array, extent: Extent
     ) -> Errors:
-        sizes, given = (
-            ordinary_sizes(land, there.x),
-            (land, there, course.weight, course.multipliers),
-        )
-        own = jnp.minimum(seen, sizes)
-        errors = errors_at(*given, own, (vecmat(own, bends), vecmat(sizes, bends)))
+        own, sizes = sizes_of(land, there, extent)
+        given = land, there, course.weight, course.multipliers, extent
+        errors = errors_at(*given, (vecmat(own, bends), vecmat(sizes, bends)))
         if self.hessian == "exact":
             return errors
 
         def measured() -> Errors:  # An estimate can be far too steep, or have been forgotten.
             bend = probed_bend(*given)
-            return errors_at(*given, own, (jnp.minimum(bend, vecmat(own, bends)), bend))
+            return errors_at(*given, (jnp.minimum(bend, vecmat(own, bends)), bend))
 
         return when(
             (errors.stationarity <= land.eps**ACCEPTABLE) | (course.idle > 0), measured, errors
@@ -196,7 +191,7 @@ class SQP(Method):
             & ~feasible
             & (stuck | helpless | far | (course.elastic_steps >= _MOST_ELASTIC))
         )
-        rescued = course.is_rescue & (feasible | ((step.left == 0) & (after < before / 2)))
+        rescued = course.is_rescue & (feasible | ((step.left == 0) & (after < before / 2) & ~far))
         trapped = course.is_rescue & ~rescued & stuck
         doubt = select(
             trapped, state.doubt.after(jnp.max(land.constraints.violations(here.c))), state.doubt
@@ -224,7 +219,11 @@ class SQP(Method):
         status = first_that_holds(
             (far & feasible, Status.UNBOUNDED),
             (converged & ~leaves, Status.CONVERGED),
-            (gives_up, Status.INFEASIBLE),
+            (
+                gives_up & ~doubt.refuted & (course.least_error <= land.eps**0.25),
+                Status.INFEASIBLE,
+            ),
+            (gives_up, Status.STALLED),
             (ends & blocked, Status.NOT_FINITE),
             (ends, Status.STALLED),
             (state.num_steps >= self.max_steps, Status.MAX_STEPS),

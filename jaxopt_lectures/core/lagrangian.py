@@ -63,6 +63,10 @@ class Lagrangian(FunctionProblem):
             level = ~constraints.is_equality & (multipliers + penalties * c <= 0)
             felt = jnp.where(level, -multipliers / penalties, c)
             added = dot(multipliers + penalties * felt / 2, felt)
+            # −∞ outside the constraints proves nothing, so it only shortens the step.
+            added = jnp.where(
+                (cost == -jnp.inf) & jnp.any(constraints.violations(c) > 0), jnp.nan, added
+            )
         return cost + added, Parts(cost=cost, aux=aux, c=c)
 
 
@@ -89,17 +93,17 @@ class KKTConditions(Conditions):
         return self._z
 
     @property
-    def num_primal(self) -> int:
-        return self._free.size
+    def firm(self) -> jax.Array:
+        return jnp.asarray(self._constraints.is_equality)
 
     def residual(self, z: jax.Array) -> jax.Array:
-        free, multipliers = jnp.split(z, [self.num_primal])
+        free, multipliers = jnp.split(z, [self._free.size])
         stationarity = self._stationarity(multipliers)
         c = self._constraints(stationarity.parameters(free))
         return jnp.concatenate([stationarity.residual(free), jnp.where(self._active, c, 0)])
 
     def solution(self, z: jax.Array) -> Solution:
-        free, multipliers = jnp.split(z, [self.num_primal])
+        free, multipliers = jnp.split(z, [self._free.size])
         found = self._stationarity(multipliers).solution(free)
         multipliers = jnp.where(self._active, multipliers, 0)
         return Solution(

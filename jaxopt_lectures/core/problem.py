@@ -49,9 +49,9 @@ class Conditions(abc.ABC):
         """z at that solution."""
 
     @property
-    def num_primal(self) -> int:
-        """How many entries of z come before the multipliers."""
-        return self.unknowns.size
+    def firm(self) -> jax.Array | None:
+        """For each multiplier in z, whether its constraint can never go slack. None without any."""
+        return None
 
     @abc.abstractmethod
     def residual(self, z: jax.Array) -> jax.Array:

@@ -82,8 +82,8 @@ def _propagate(inputs: tuple[Problem, list[Any], Solution, jax.Array]) -> list[j
     z = here.unknowns
     pushed = linear_map(lambda theta: conditions(theta).residual(z), theta)(dtheta)
     jacobian = linear_map(here.residual, z)
-    if here.num_primal < z.size:
-        dz = -solve_indefinite(jacobian, pushed, here.num_primal, here.is_balanced)
+    if here.firm is not None:
+        dz = -solve_indefinite(jacobian, pushed, here.firm, here.is_balanced)
     else:
         dz = -solve_symmetric(jacobian, pushed, here.basis())
 

@@ -49,11 +49,14 @@ def solve_symmetric(operator: Operator, rhs: jax.Array, basis: jax.Array | None)
     return lax.custom_linear_solve(operator, rhs, solve, symmetric=True)
 
 
-def solve_indefinite(operator: Operator, rhs: jax.Array, order: int, balanced: bool) -> jax.Array:
-    """As `solve_symmetric`, for A = [H Bᵀ; B 0] with H of this `order`.
+def solve_indefinite(
+    operator: Operator, rhs: jax.Array, firm: jax.Array, balanced: bool
+) -> jax.Array:
+    """As `solve_symmetric`, for A = [H Bᵀ; B 0], with a `firm` flag for each row of B.
 
-    An A that is already `balanced` is always formed.
+    An A that is already `balanced` is always formed. See `solve_saddle`.
     """
+    order = rhs.size - firm.size
 
     def solve(operator: Operator, rhs: jax.Array) -> jax.Array:
         if not balanced and (order > LARGEST_DENSE or order * rhs.size > _MOST_ENTRIES):
@@ -61,7 +64,7 @@ def solve_indefinite(operator: Operator, rhs: jax.Array, order: int, balanced: b
         else:
             rows = matrix_of(operator, rhs, order)
             units = jnp.ones_like(rhs) if balanced else balance_saddle(rows)
-            found = units * solve_saddle(rows * outer(units[:order], units), units * rhs)
+            found = units * solve_saddle(rows * outer(units[:order], units), units * rhs, firm)
         return jnp.where(max_norm(rhs) == 0, 0, found)
 
     return lax.custom_linear_solve(operator, rhs, solve, symmetric=True)

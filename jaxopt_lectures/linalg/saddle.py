@@ -25,11 +25,12 @@ def balance_saddle(rows: jax.Array) -> jax.Array:
     return jnp.concatenate([units, inverse(jnp.max(columns * units[:, None], axis=0))])
 
 
-def solve_saddle(rows: jax.Array, rhs: jax.Array) -> jax.Array:
+def solve_saddle(rows: jax.Array, rhs: jax.Array, firm: jax.Array) -> jax.Array:
     """A solution of Hu + Bᵀw = a and Bu = c, for `rows` = [H | Bᵀ] and `rhs` = (a, c).
 
     H may be indefinite. Dependent rows of B share their part of w, and u has no part along a
-    direction that neither H nor B determines. B may have far more rows than H.
+    direction that neither H nor B determines. B may have far more rows than H. If they
+    disagree, the `firm` ones hold, and the others as well as they can.
     """
     order = len(rows)
     H, B = rows[:, :order], rows[:, order:].T
@@ -37,10 +38,11 @@ def solve_saddle(rows: jax.Array, rhs: jax.Array) -> jax.Array:
     lengths = norm(B)
     # A row that is only rounding must not be blown up into a constraint.
     units = 1 / jnp.maximum(lengths, eps**0.25 * jnp.max(lengths) + eps)
+    units *= jnp.where(firm, eps**-0.2, 1)
     B *= units[:, None]
     triangle = triangularise(jnp.pad(B.T, ((0, 0), (0, max(order - len(B), 0)))), order)
     values, vectors, _ = orthogonalise(triangle, order)
-    kept = values > eps**0.45 * max_norm(values)
+    kept = values > eps**0.45 * jnp.maximum(1, eps**0.2 * max_norm(values))
     span = jnp.where(kept[:, None], vectors, 0)
     weights = jnp.where(kept, values, jnp.inf) ** -2
     free = identity - matmul(span.T, span)

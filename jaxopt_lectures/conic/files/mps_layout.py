@@ -123,9 +123,10 @@ def _check_names(lines: list[tuple[str, list[str]]]) -> None:
     rows = {name for words in matrix for name in words[1::2]}
     if strays := rows - {words[1] for words in entries("ROWS")}:
         raise ValueError(f"COLUMNS names the row {min(strays)!r}, which is not defined.")
-    columns = {words[0] for words in matrix + triangle + entries("QMATRIX")}
-    if strays := {words[2] for words in entries("BOUNDS")} - columns:
-        raise ValueError(f"BOUNDS names the column {min(strays)!r}, which is not defined.")
+    columns = {name for words in triangle + entries("QMATRIX") for name in (words[0], *words[1::2])}
+    columns |= {words[2] for words in entries("BOUNDS")}
+    if strays := columns - {words[0] for words in matrix}:
+        raise ValueError(f"the column {min(strays)!r} is used, but COLUMNS does not define it.")
     pairs = [frozenset((words[0], name)) for words in triangle for name in words[1::2]]
     if len(set(pairs)) < len(pairs):
         raise ValueError("QUADOBJ repeats an entry. It lists one triangle, and QMATRIX both.")
