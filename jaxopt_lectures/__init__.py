@@ -1,6 +1,6 @@
 """Optimisers on JAX: a problem says what to minimise, a solver steps, and a driver runs it."""
 
-from jaxopt_lectures import losses, priors, rules, transforms
+from jaxopt_lectures import em, losses, priors, rules, transforms
 from jaxopt_lectures.api import curve_fit, least_squares, minimize, multistart, solve, solve_batch
 from jaxopt_lectures.conic.files.reader import read_problem
 from jaxopt_lectures.conic.interior_point import InteriorPoint
@@ -18,6 +18,7 @@ from jaxopt_lectures.core.result import FitResult, MultistartResult, Result
 from jaxopt_lectures.core.solver import Solver
 from jaxopt_lectures.core.status import Status
 from jaxopt_lectures.drivers.chain import Chain
+from jaxopt_lectures.em.solver import EM
 from jaxopt_lectures.fitting.error_bars import covariance, standard_errors
 from jaxopt_lectures.fitting.gauss_newton import GaussNewton
 from jaxopt_lectures.fitting.levenberg_marquardt import LevenbergMarquardt
@@ -45,6 +46,7 @@ from jaxopt_lectures.training.proximal_gradient import ProximalGradient
 __all__ = [
     "BFGS",
     "DFP",
+    "EM",
     "LBFGS",
     "SQP",
     "AugmentedLagrangian",
@@ -85,6 +87,7 @@ __all__ = [
     "curvature",
     "curve_fit",
     "each",
+    "em",
     "laplace",
     "least_squares",
     "linear_regression",

@@ -45,7 +45,8 @@ def solve(
 
     Args:
         problem: What to minimise.
-        x0: The start: a pytree of real or complex numbers. By default the centre of finite bounds.
+        x0: The start: a pytree of real or complex numbers. By default the problem's own, such
+            as the centre of finite bounds.
         solver: By default the best that honours the whole problem: see `default_solver`.
         key: A random key, for solvers and functions that use one.
         history: True records the value, optimality and evaluations after each step; `"x"` also
@@ -154,8 +155,8 @@ def multistart(
 
     Args:
         problem: What to minimise.
-        starts: A pytree whose leaves have one start per entry of their first axis; or, with
-            finite bounds, a count of well-spread starts to draw, which `key` varies.
+        starts: A pytree whose leaves have one start per entry of their first axis; or a count of
+            the problem's own starts to draw, which `key` varies.
         solver: As in `solve`.
         **keywords: Those of `solve_batch`.
 
@@ -219,7 +220,7 @@ def _task(
 ) -> Task:
     _check_problem(problem)
     if x0 is None:
-        x0 = problem.own_starts(None, None)
+        x0 = problem.own_starts(None, key)
     if history not in (False, True, "x"):
         raise ValueError(f'`history` must be False, True or "x", got {history!r}.')
     shapes = start_shapes(one_solve(x0), x0_name)

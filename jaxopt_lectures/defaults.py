@@ -15,6 +15,8 @@ from jaxopt_lectures.core.flat import FlatView
 from jaxopt_lectures.core.least_squares import LeastSquares
 from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.core.solver import Solver
+from jaxopt_lectures.em.model import Model
+from jaxopt_lectures.em.solver import EM
 from jaxopt_lectures.fitting.levenberg_marquardt import LevenbergMarquardt
 from jaxopt_lectures.training.choice import descent_method
 from jaxopt_lectures.training.optax_solver import Optax
@@ -26,6 +28,8 @@ def default_solver(problem: Any, x: PyTree, **options: Any) -> Solver:
     """The first that applies, in the order that docs/solving.md gives."""
     if isinstance(problem, ConicProgram):
         return InteriorPoint(**options)
+    if isinstance(problem, Model):
+        return EM(accelerate=problem._is_slow, **options)
     chart, size = Chart(problem, x), FlatView(x).size
     if problem._is_constrained:
         small = size <= _SQP_VARIABLES and size * _count_constraints(problem, x) <= _SQP_ENTRIES

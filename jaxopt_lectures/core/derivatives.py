@@ -28,7 +28,7 @@ class Surface:
     """
 
     def __init__(self, problem: "FunctionProblem", x: PyTree) -> None:
-        self.problem = problem
+        self.problem = problem = problem._as_function(x)
         self.view, self.chart = FlatView(x), Chart(problem, x)
         limits = self.chart.limits(x)
         self.box = None if limits is None else Box.of(limits, x, self.view.dtype)

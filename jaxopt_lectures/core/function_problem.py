@@ -156,7 +156,9 @@ class FunctionProblem(Problem):
         return starts_within(self, count, key)
 
 
-def check_function_problem(problem: Any, takes_constraints: bool = False) -> None:
+def check_function_problem(
+    problem: Any, takes_constraints: bool = False, takes_models: bool = False
+) -> None:
     if isinstance(problem, FunctionProblem):
         if problem._is_constrained and not takes_constraints:
             raise ValueError(
@@ -166,6 +168,8 @@ def check_function_problem(problem: Any, takes_constraints: bool = False) -> Non
             )
         return
     if isinstance(problem, Problem):
+        if takes_models and problem._is_model:
+            return
         found = f"a `{type(problem).__name__}`, which `{problem._solver_name}` solves."
     else:
         found = f"{problem!r}. Wrap a function as `Objective(fun)`."

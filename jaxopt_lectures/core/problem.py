@@ -1,7 +1,7 @@
 """What the drivers need of a problem."""
 
 import abc
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 
@@ -37,10 +37,11 @@ class Solution:
 class Conditions(abc.ABC):
     """A problem's optimality conditions near a solution, as F(z) = 0 for one real vector z.
 
-    ∂F/∂z is symmetric, and the value is stationary in z. Either ∂F/∂z is positive semi-definite,
+    The value is stationary as z follows them. A symmetric ∂F/∂z is either positive semi-definite,
     or z ends in multipliers, which have no curvature of their own.
     """
 
+    is_symmetric: ClassVar[bool] = True
     is_balanced: ClassVar[bool] = False  # Whether ∂F/∂z is well scaled, and meant to be formed.
 
     @property
@@ -70,6 +71,7 @@ class Problem(abc.ABC):
     """Says what to minimise. Every problem is a frozen dataclass and a pytree."""
 
     _solver_name: ClassVar[str]  # For errors, in a family that has a solver of its own.
+    _is_model: ClassVar[bool] = False  # Whether it has no function, but `_as_function` makes one.
 
     @abc.abstractmethod
     def evaluate(self, x: PyTree) -> tuple[jax.Array, PyTree]:
@@ -91,6 +93,10 @@ class Problem(abc.ABC):
     @abc.abstractmethod
     def own_starts(self, count: int | None, key: jax.Array | None) -> PyTree:
         """`count` starts along a first axis, or for None a single one. Raises if it has none."""
+
+    def _as_function(self, x: PyTree) -> Any:
+        """The problem as a gradient method sees it near `x`."""
+        return self
 
     def value(self, x: PyTree) -> jax.Array:
         """The number being minimised."""

@@ -6,6 +6,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 
 from jaxopt_lectures.core.records import PyTree
 
@@ -22,6 +23,18 @@ def when(condition: jax.Array, compute: Callable[[], T], otherwise: T) -> T:
     return lax.while_loop(
         lambda carry: carry[0], lambda _: (jnp.array(False), compute()), (condition, otherwise)
     )[1]
+
+
+@custom_vmap
+def in_any_lane(flag: jax.Array) -> jax.Array:
+    """`flag`, or under `vmap` whether it holds anywhere. A `cond` on this takes just one branch,
+    so the branch for True must suit every lane. Unlike `when`, it has derivatives."""
+    return flag
+
+
+@in_any_lane.def_vmap
+def _in_any_lane(size: int, batched: list[bool], flags: jax.Array) -> tuple[jax.Array, bool]:
+    return in_any_lane(jnp.any(flags)), False
 
 
 def blank(shapes: PyTree, *leading: int) -> PyTree:

@@ -23,7 +23,7 @@ from jaxopt_lectures.core.result import Result
 from jaxopt_lectures.core.status import Status
 from jaxopt_lectures.core.trees import is_float, is_traced
 from jaxopt_lectures.drivers.lanes import map_each
-from jaxopt_lectures.linalg.operators import solve_indefinite, solve_symmetric
+from jaxopt_lectures.linalg.operators import solve_general, solve_indefinite, solve_symmetric
 
 R = TypeVar("R", bound=Result)
 
@@ -82,7 +82,9 @@ def _propagate(inputs: tuple[Problem, list[Any], Solution, jax.Array]) -> list[j
     z = here.unknowns
     pushed = linear_map(lambda theta: conditions(theta).residual(z), theta)(dtheta)
     jacobian = linear_map(here.residual, z)
-    if here.firm is not None:
+    if not here.is_symmetric:
+        dz = -solve_general(jacobian, pushed)
+    elif here.firm is not None:
         dz = -solve_indefinite(jacobian, pushed, here.firm, here.is_balanced)
     else:
         dz = -solve_symmetric(jacobian, pushed, here.basis())

@@ -23,7 +23,8 @@ from jaxopt_lectures.core.trees import blank, is_key
 _LIBRARY_SIZE = 4096  # XLA hands reductions over this many entries to a library,
 _LIBRARY_ORDER = 8  # and products of matrices with a side this long.
 
-_CONTROL = "jit closed_call custom_jvp_call custom_vjp_call remat2 checkpoint cond while scan"
+_CONTROL = """jit closed_call custom_jvp_call custom_vjp_call custom_vmap_call remat2 checkpoint
+    cond while scan"""
 _MOVES = """broadcast_in_dim concatenate convert_element_type bitcast_convert_type copy copy_p
     dynamic_slice dynamic_update_slice gather iota pad reshape rev select_n slice split squeeze
     stack unstack stop_gradient tile transpose"""

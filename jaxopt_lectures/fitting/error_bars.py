@@ -37,7 +37,7 @@ def error_bars(
     problem: FunctionProblem, x: PyTree, absolute_sigma: bool
 ) -> tuple[PyTree, jax.Array]:
     """The standard errors and the covariance."""
-    check_function_problem(problem)
+    check_function_problem(problem, takes_models=True)
     problem.check_start(x, "x")
     size = batch_size({"problem": problem, "x": x})
     inputs = (problem.staged(start_shapes(one_solve(x), "x")), x, Static(bool(absolute_sigma)))
@@ -49,7 +49,7 @@ def _of_one(inputs: tuple[FunctionProblem, PyTree, Static]) -> tuple[PyTree, jax
     problem, x, absolute_sigma = inputs
     x = as_start(x)
     surface = Surface(problem, x)
-    point = surface.vector(x)
+    problem, point = surface.problem, surface.vector(x)
     check_dense_size("covariance", point, name="x")
     if surface.box is not None:
         point = surface.box.clip(point)

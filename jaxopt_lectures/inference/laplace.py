@@ -78,7 +78,7 @@ def laplace(problem: FunctionProblem, x: PyTree) -> Posterior:
 @jax.jit
 def _posterior(problem: FunctionProblem, x: PyTree) -> Posterior:
     surface = Surface(problem, x)
-    z = surface.vector(x)
+    problem, z = surface.problem, surface.vector(x)
     check_dense_size("laplace", z, name="x")
     z = z if surface.box is None else surface.box.clip(z)
     idle, value = surface.idle(z), problem._count * problem.value(surface.parameters(z))

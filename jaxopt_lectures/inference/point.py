@@ -7,7 +7,7 @@ from jaxopt_lectures.core.records import PyTree
 
 
 def staged_at(problem: FunctionProblem, x: PyTree) -> tuple[FunctionProblem, PyTree]:
-    check_function_problem(problem)
+    check_function_problem(problem, takes_models=True)
     if batch_size({"problem": problem, "x": x}) is not None:
         raise ValueError("`each` has no meaning here. For many points, use `jax.vmap`.")
     problem.check_start(x, "x")

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxopt_lectures.core.trees import get_row, set_row
 from jaxopt_lectures.linalg.lapack import SMALL_ORDER, library_call
-from jaxopt_lectures.linalg.products import diagonal, dot, outer
+from jaxopt_lectures.linalg.products import diagonal, dot, matmul, outer
 
 
 def solve_positive_definite(matrix: jax.Array, rhs: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -47,6 +47,14 @@ def _cholesky_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tupl
         whitened = inverse @ (tangents[0] + tangents[0].mT) @ inverse.mT / 2
         half = (jnp.tril(whitened) + jnp.tril(whitened, -1)) / 2  # L⁻¹ dL.
         return (lower, inverse), (lower @ half, -half @ inverse)
+
+
+def divide(rows: jax.Array, matrix: jax.Array) -> jax.Array:
+    """BA⁻¹ for a positive semi-definite A, whose diagonal is raised by its own rounding."""
+    variances = diagonal(matrix)
+    rounding = 4 * len(matrix) * jnp.finfo(matrix.dtype).eps * variances
+    whitener = cholesky(matrix + jnp.diag(jnp.where(variances == 0, 1, rounding)))[1]
+    return matmul(matmul(rows, whitener.T), whitener)
 
 
 def log_determinant(lower: jax.Array) -> jax.Array:

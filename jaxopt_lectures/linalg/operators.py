@@ -1,4 +1,4 @@
-"""Linear systems whose symmetric matrix is known only by its products."""
+"""Linear systems whose matrix is known only by its products."""
 
 from collections.abc import Callable
 
@@ -12,6 +12,7 @@ from jaxopt_lectures.linalg.cholesky import solve_positive_definite
 from jaxopt_lectures.linalg.minres import minres
 from jaxopt_lectures.linalg.products import (
     generic_vector,
+    magnitude,
     matrix_of,
     matvec,
     max_norm,
@@ -19,6 +20,7 @@ from jaxopt_lectures.linalg.products import (
     vecmat,
 )
 from jaxopt_lectures.linalg.saddle import balance_saddle, solve_saddle
+from jaxopt_lectures.linalg.svd import orthogonalise
 from jaxopt_lectures.linalg.symmetric import pseudo_inverse
 
 Operator = Callable[[jax.Array], jax.Array]
@@ -68,6 +70,30 @@ def solve_indefinite(
         return jnp.where(max_norm(rhs) == 0, 0, found)
 
     return lax.custom_linear_solve(operator, rhs, solve, symmetric=True)
+
+
+def solve_general(operator: Operator, rhs: jax.Array) -> jax.Array:
+    """As `solve_symmetric`, for any well-scaled A. A singular one gives the shortest solution."""
+
+    def solve(operator: Operator, rhs: jax.Array) -> jax.Array:
+        eps = float(jnp.finfo(rhs.dtype).eps)
+        if rhs.size > LARGEST_DENSE:
+            size = magnitude(rhs)
+            found = (
+                size
+                * jax.scipy.sparse.linalg.gmres(operator, rhs / size, tol=eps**0.75, maxiter=50)[0]
+            )
+            found = jnp.where(
+                max_norm(operator(found) - rhs) < eps**0.25 * max_norm(rhs), found, jnp.nan
+            )
+        else:
+            table = jnp.column_stack([matrix_of(operator, rhs).T, rhs])
+            values, directions, parts = orthogonalise(table, rhs.size)
+            kept = values > eps**0.6 * jnp.max(values)
+            found = vecmat(kept * parts[:, 0] / jnp.where(kept, values, 1), directions)
+        return jnp.where(max_norm(rhs) == 0, 0, found)
+
+    return lax.custom_linear_solve(operator, rhs, solve, transpose_solve=solve)
 
 
 def _by_factorisation(operator: Operator, rhs: jax.Array) -> jax.Array:

@@ -2,9 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
+from jaxopt_lectures.core.trees import when
+from jaxopt_lectures.linalg.cholesky import cholesky
 from jaxopt_lectures.linalg.eigen import eigh
-from jaxopt_lectures.linalg.products import matmul, max_norm, outer
+from jaxopt_lectures.linalg.products import diagonal, matmul, max_norm, outer
 
 
 def either(flags: jax.Array) -> jax.Array:
@@ -26,6 +29,20 @@ def equilibrate(matrix: jax.Array) -> jax.Array:
         rows = jnp.max(jnp.abs(matrix * units[:, None]), axis=0) * units
         units /= jnp.sqrt(jnp.where(rows > 0, rows, 1))
     return units
+
+
+def shortfall(matrix: jax.Array) -> jax.Array:
+    """What raises the eigenvalues below one to one, with a first derivative. Mostly zero."""
+    fixed, identity = lax.stop_gradient(matrix), jnp.eye(len(matrix), dtype=matrix.dtype)
+    short = ~jnp.all(diagonal(cholesky(fixed - identity)[0]) > 0)
+    values, vectors = when(short, lambda: eigh(fixed), (2 * diagonal(identity), identity))
+    lifts, gaps = jnp.maximum(1 - values, 0), values[:, None] - values
+    # Daleckii and Krein's divided differences, on a change that is zero but has a derivative.
+    slopes = jnp.clip((lifts[:, None] - lifts) / jnp.where(gaps == 0, 1, gaps), -1, 0)
+    slopes = jnp.where(outer(lifts > 0, lifts > 0), -1, slopes)
+    change = matmul(vectors, matmul(matrix - fixed, vectors.T))
+    found = matmul(vectors.T, matmul(jnp.diag(lifts) + slopes * change, vectors))
+    return (found + found.T) / 2
 
 
 def pseudo_inverse(matrix: jax.Array, definite: bool = False) -> tuple[jax.Array, jax.Array]:

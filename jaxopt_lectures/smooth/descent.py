@@ -70,7 +70,7 @@ class DescentSolver(Method):
         """The heading after `move`. Only its memory counts unless the move was accepted."""
 
     def _check(self, problem: Any) -> None:
-        check_function_problem(problem)
+        check_function_problem(problem, takes_models=True)
 
     def _check_surface(self, surface: Surface) -> None:
         name = type(self).__name__
@@ -221,7 +221,7 @@ class DescentSolver(Method):
 
     def _multipliers(self, problem: FunctionProblem, state: DescentState) -> Multipliers:
         surface = Surface(problem, state.x)
-        if problem.bounds is None:
+        if surface.problem.bounds is None:
             return Multipliers()
         return multipliers_at(surface, _point(surface, state).x, state.gradient)
 

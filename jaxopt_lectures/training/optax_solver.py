@@ -109,11 +109,12 @@ class Optax(Solver):
     def init(
         self, problem: FunctionProblem, x0: PyTree, key: jax.Array | None = None
     ) -> OptaxState:
-        check_function_problem(problem)
+        check_function_problem(problem, takes_models=True)
         check_scalars("solver", self)
         problem.check_start(x0, "x0")
         x0 = as_start(x0)
-        surface, feed = Surface(problem, x0), Feed(problem, self.batch_size)
+        surface = Surface(problem, x0)
+        feed = Feed(surface.problem, self.batch_size)
         refuse_kinks("Optax", surface)
         z, seed, zero = _within(surface, surface.chart.free(x0)), feed.seed(key), jnp.int32(0)
         gradient, (value, aux) = feed.measure(lambda t: surface.tree_gradient(t, z), seed, zero)
@@ -141,7 +142,8 @@ class Optax(Solver):
         return self._judge(surface, feed, state, before=None)
 
     def _advance(self, problem: FunctionProblem, state: OptaxState) -> OptaxState:
-        surface, feed = Surface(problem, state.x), Feed(problem, self.batch_size)
+        surface = Surface(problem, state.x)
+        feed = Feed(surface.problem, self.batch_size)
         before, seed, steps = _free(state), state.seed, state.num_steps + 1
 
         # Optax's line searches refuse any keyword of `update` that `value_fn` does not name.
@@ -236,9 +238,9 @@ class Optax(Solver):
         return super()._stop(problem, state)
 
     def _multipliers(self, problem: FunctionProblem, state: OptaxState) -> Multipliers:
-        if problem.bounds is None:
-            return Multipliers()
         surface = Surface(problem, state.x)
+        if surface.problem.bounds is None:
+            return Multipliers()
         z = surface.view.ravel(_free(state))
         return multipliers_at(surface, z, surface.gradient(z))
 

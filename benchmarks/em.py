@@ -1,0 +1,181 @@
+"""Twenty sweeps of EM from the same start, beside scikit-learn, hmmlearn and dynamax."""
+
+import resource
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from hmmlearn.hmm import GaussianHMM
+from sklearn.cluster import KMeans
+from sklearn.mixture import GaussianMixture
+
+import jaxopt_lectures as jl
+from benchmarks.harness import print_table, race, seconds, start
+
+SWEEPS = 20
+SOLVER = jl.EM(tol=0.0, max_steps=SWEEPS)
+Contenders = dict[str, Callable[[], Any]]  # Each returns the means.
+
+
+def blobs(count: int, size: int, groups: int, distance: float, seed: int = 0) -> np.ndarray:
+    """Unit Gaussians whose centres lie about `distance` apart."""
+    rng = np.random.default_rng(seed)
+    centres = rng.normal(size=(groups, size)) * distance / np.sqrt(2 * size)
+    points = rng.normal(size=(count, size))
+    for part in np.array_split(points, 1 + count // 100_000):  # With no second copy.
+        part += centres[rng.integers(groups, size=len(part))]
+    return points
+
+
+def ours(problem: Any, x0: Any) -> Any:
+    result = jl.solve(problem, x0, SOLVER)
+    assert result.num_steps == SWEEPS
+    return result.x
+
+
+def mixture(count: int = 100_000) -> Contenders:
+    points = blobs(count, 8, 8, 5.0)
+    x0 = jl.em.MixtureParams(np.full(8, 1 / 8), points[:8], np.tile(np.eye(8), (8, 1, 1)))
+    peer = GaussianMixture(
+        8,
+        tol=0,
+        reg_covar=0,
+        max_iter=SWEEPS,
+        init_params="random_from_data",
+        weights_init=x0.weights,
+        means_init=x0.means,
+        precisions_init=x0.covariances,
+    )
+    return {
+        "ours": lambda: ours(jl.em.GaussianMixture(points, 8), x0).means,
+        "scikit-learn": lambda: peer.fit(points).means_,
+    }
+
+
+def k_means() -> Contenders:
+    points = blobs(100_000, 16, 32, 5.0)
+    peer = KMeans(32, init=points[:32], n_init=1, tol=0, max_iter=SWEEPS)
+    return {
+        "ours": lambda: ours(jl.em.KMeans(points, 32), points[:32]),
+        "scikit-learn": lambda: peer.fit(points).cluster_centers_,
+    }
+
+
+def markov(size: int, sequences: int = 100, steps: int = 1000) -> Contenders:
+    rng = np.random.default_rng(0)
+    centres = 1.5 * rng.normal(size=(4, size))
+    states = np.cumsum(
+        rng.integers(1, 4, (sequences, steps)) * (rng.random((sequences, steps)) < 0.1), 1
+    )
+    observed = centres[states % 4] + rng.normal(size=(sequences, steps, size))
+    emission = jl.em.GaussianParams(observed[0, :4], np.tile(np.eye(size), (4, 1, 1)))
+    x0 = jl.em.MarkovParams(np.full(4, 0.25), 0.6 * np.eye(4) + 0.1, emission)
+
+    def by_hmmlearn() -> np.ndarray:
+        peer = GaussianHMM(
+            4,
+            "full",
+            covars_prior=0,
+            n_iter=SWEEPS,
+            tol=-np.inf,
+            init_params="",
+            implementation="scaling",
+        )
+        peer.startprob_, peer.transmat_, (peer.means_, peer.covars_) = x0
+        return peer.fit(observed.reshape(-1, size), [steps] * sequences).means_
+
+    found = {
+        "ours": lambda: ours(jl.em.HiddenMarkov(observed, 4), x0).emission.means,
+        "hmmlearn": by_hmmlearn,
+    }
+    return found | by_dynamax(observed, x0)
+
+
+def by_dynamax(observed: np.ndarray, x0: Any) -> Contenders:
+    try:
+        from dynamax.hidden_markov_model import GaussianHMM as Peer
+    except (ImportError, AttributeError):  # It does not always import on the newest JAX.
+        return {}
+    peer, x0 = Peer(4, observed.shape[-1]), jax.tree.map(jnp.asarray, x0)
+    params, fixed = peer.initialize(
+        initial_probs=x0.initial,
+        transition_matrix=x0.transition,
+        emission_means=x0.emission.means,
+        emission_covariances=x0.emission.covariances,
+    )
+    fit = jax.jit(lambda params, data: peer.fit_em(params, fixed, data, None, SWEEPS, False)[0])
+    return {"dynamax": lambda: fit(params, observed).emissions.means}
+
+
+def speeds() -> Iterator[list[str]]:
+    workloads = {
+        "mixture, 100,000 × 8, 8 full components": mixture,
+        "k-means, 100,000 × 16, 32 clusters": k_means,
+        "HMM, 100 × 1,000 steps, 4 states, d = 1": lambda: markov(1),
+        "the same, d = 3": lambda: markov(3),
+        "HMM, 1 × 100,000 steps, d = 1": lambda: markov(1, 1, 100_000),
+    }
+    for name, contenders in workloads.items():
+        outcomes = race(contenders())
+        time, means = outcomes.pop("ours")
+        for peer, (peer_time, found) in outcomes.items():
+            times = [f"{1e3 * t:.0f} ms" for t in (time, peer_time)]
+            yield [
+                name,
+                peer,
+                *times,
+                f"{peer_time / time:.2g}×",
+                f"{np.abs(means - found).max():.0e}",
+            ]
+
+
+def accelerations() -> Iterator[list[str]]:
+    """To a gain of 1e-10 a point, on ten data sets each."""
+    for groups, size, distance in [(2, 1, 1.5), (3, 2, 2.0), (4, 5, 2.0)]:
+        data = np.stack([blobs(2000, size, groups, distance, seed) for seed in range(100, 110)])
+        plain, fast = (
+            jl.solve_batch(
+                jl.em.GaussianMixture(jl.each(data), groups),
+                solver=jl.EM(tol=1e-10, max_steps=100_000, accelerate=accelerate),
+            )
+            for accelerate in (False, True)
+        )
+        ratios = plain.num_steps / fast.num_steps
+        yield [
+            f"{groups} components in {size}-D",
+            *(f"{np.median(run.num_steps):.0f}" for run in (plain, fast)),
+            f"{np.median(ratios):.0f}× ({ratios.min():.1f}× to {ratios.max():.0f}×)",
+            f"{np.sum(fast.value < plain.value + 1e-3)} of {len(data)}",
+        ]
+
+
+def scale(count: int) -> None:
+    """A row for `count` points. The peak memory counts from when the data have been made."""
+    points = blobs(count, 8, 8, 5.0)
+    jax.block_until_ready(jnp.zeros(()))
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    problem, solver = jl.em.GaussianMixture(points, 8), jl.EM(max_steps=5)
+    x0 = jl.solve(problem, solver=solver).x
+    time = seconds(lambda: jl.solve(problem, x0, solver))
+    extra = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    print(
+        f"| {count:,} | {time:.2f} s | {extra / (2**20 if sys.platform == 'darwin' else 2**10):.0f} MiB |"
+    )
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 2 and sys.argv[1].isdigit():
+        jax.config.update("jax_enable_x64", True)
+        sys.exit(scale(int(sys.argv[1])))
+    start(__doc__)
+    warnings.filterwarnings("ignore", "Best performing initialization did not converge")
+    print_table(["workload", "peer", "ours", "peer", "speed", "means differ by"], speeds())
+    print_table(["mixture", "plain sweeps", "accelerated", "ratio", "as likely"], accelerations())
+    print("| points | 5 sweeps | memory beyond the data |\n| --- | --- | --- |", flush=True)
+    for count in (10**6, 10**7):  # Each in a process of its own, for its peak memory.
+        subprocess.run([sys.executable, "-m", "benchmarks.em", str(count)], check=True)

@@ -1,0 +1,152 @@
+"""The transforms that only models need, and what EM reads from a parameter's transform."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxopt_lectures.core.prefix import per_leaf
+from jaxopt_lectures.core.records import PyTree, spec
+from jaxopt_lectures.core.transforms import Positive, PositiveDefinite, Simplex, Transform
+
+_LEAST_SHARE = 0.1  # Of a positive parameter, that an extrapolation must leave.
+
+
+@spec
+class Probabilities(Simplex):
+    """A simplex whose entries outside `support` are structural zeros."""
+
+    support: Any
+
+    _domain: ClassVar[str] = "hold no negative number and sum to one along its last axis"
+
+    def _natural(self, z: jax.Array) -> jax.Array:
+        return jax.nn.softmax(z, where=self.support)
+
+    def _free(self, x: jax.Array) -> jax.Array:
+        return jnp.log(jnp.where(self.support, x, 1))
+
+    def _slope(self, z: jax.Array) -> jax.Array:
+        return self._natural(z)
+
+    def _contains(self, x: np.ndarray) -> bool:
+        return super()._contains(np.where(x == 0, np.finfo(x.dtype).tiny, x))
+
+    def _effective(self, dz: jax.Array) -> jax.Array:
+        return self.support * (dz - jnp.mean(dz, axis=-1, keepdims=True, where=self.support))
+
+    def _redundant(self, z: jax.Array) -> jax.Array:
+        return super()._redundant(self._natural(z)) | ~self.support
+
+    def _log_volume(self, z: jax.Array) -> jax.Array:
+        return jnp.sum(self._free(self._natural(z)))
+
+
+@spec
+class NonNegative(Positive):
+    _domain: ClassVar[str] = "hold no negative number"
+
+    def _contains(self, x: np.ndarray) -> bool:
+        return not np.any(x < 0)
+
+
+@spec
+class Semidefinite(PositiveDefinite):
+    _domain: ClassVar[str] = "be symmetric and positive semi-definite"
+
+    def _contains(self, x: np.ndarray) -> bool:
+        return super()._contains(np.where(np.eye(x.shape[-1], dtype=bool) & (x == 0), 1e-30, x))
+
+
+class _Flat(Transform):
+    """Onto an affine set, which has no edge."""
+
+    def _free(self, x: jax.Array) -> jax.Array:
+        return x
+
+    def _slope(self, z: jax.Array) -> jax.Array:
+        return jnp.zeros_like(z)
+
+    def _contains(self, x: np.ndarray) -> bool:
+        return True
+
+    def _limits(self, like: Any) -> tuple[Any, Any]:
+        return -np.inf, np.inf
+
+    def _log_volume(self, z: jax.Array) -> jax.Array:
+        return jnp.zeros((), z.dtype)
+
+
+@spec
+class Centred(_Flat):
+    """A vector that sums to zero."""
+
+    def _natural(self, z: jax.Array) -> jax.Array:
+        return z - jnp.mean(z)
+
+    def _effective(self, dz: jax.Array) -> jax.Array:
+        return self._natural(dz)
+
+    def _redundant(self, z: jax.Array) -> jax.Array:
+        return jnp.arange(len(z)) == 0
+
+    def _log_volume(self, z: jax.Array) -> jax.Array:
+        return -jnp.log(jnp.asarray(len(z), z.dtype))
+
+
+@spec
+class Held(_Flat):
+    """A parameter that stays at `value`."""
+
+    value: Any
+
+    def _natural(self, z: jax.Array) -> jax.Array:
+        return lax.stop_gradient(self.value)
+
+    def _effective(self, dz: jax.Array) -> jax.Array:
+        return jnp.zeros_like(dz)
+
+    def _redundant(self, z: jax.Array) -> jax.Array:
+        return jnp.ones(z.shape, bool)
+
+
+def by_domain(function: Callable[..., Any], transforms: PyTree, *trees: PyTree) -> PyTree:
+    """`function(transform, *leaves)` for every leaf. The transform may be None."""
+    structure = jax.tree.structure(trees[0])
+    own = per_leaf("transform", transforms, trees[0], Transform)
+    return jax.tree.unflatten(structure, map(function, own, *map(jax.tree.leaves, trees)))
+
+
+def unit(transform: Transform | None, x: jax.Array) -> jax.Array:
+    """What counts as a large change in each entry."""
+    if isinstance(transform, PositiveDefinite):
+        deviations = jnp.sqrt(jnp.diagonal(x, axis1=-2, axis2=-1))
+        size = deviations[..., None] * deviations[..., None, :]
+    elif isinstance(transform, Positive):
+        size = x
+    else:
+        size = jnp.broadcast_to(jnp.max(jnp.abs(x), initial=0), x.shape)
+    return jnp.where(size > 0, size, 1)
+
+
+def growth(transform: Transform | None, old: jax.Array, new: jax.Array) -> jax.Array:
+    """The largest relative rise of a positive parameter."""
+    if not isinstance(transform, Positive | Simplex):
+        return jnp.zeros((), jnp.finfo(old.dtype).dtype)
+    return jnp.max(jnp.where(old > 0, new / old - 1, 0))
+
+
+def restrained(transform: Transform | None, wanted: jax.Array, safe: jax.Array) -> jax.Array:
+    """`wanted`, kept positive, and summing to one, where the transform says so."""
+    if isinstance(transform, Positive | Simplex):
+        wanted = jnp.where(safe == 0, 0, jnp.maximum(wanted, _LEAST_SHARE * safe))
+    return wanted / jnp.sum(wanted, -1, keepdims=True) if isinstance(transform, Simplex) else wanted
+
+
+def room(transform: Transform | None, wanted: jax.Array, safe: jax.Array) -> jax.Array:
+    """How much of the way from `safe` to `wanted` changes no sign, where the domain is unknown."""
+    crosses = (transform is None) & (safe > 0) & (wanted < _LEAST_SHARE * safe)
+    return jnp.min(jnp.where(crosses, (1 - _LEAST_SHARE) * safe / (safe - wanted), 1), initial=1)

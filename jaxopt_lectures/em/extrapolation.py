@@ -1,0 +1,85 @@
+"""Anderson's (1965) extrapolation of the sweep M, within a trust region.
+
+With r = M(x) − x, and the last few changes ΔX of x and ΔR of r, it goes to
+M(x) − (ΔX + ΔR)γ, where γ minimises ‖r − ΔRγ‖. That aims at the nearest fixed point, which on a
+plateau is a saddle behind the run, so a leap that would go backward is turned round.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lectures.core.records import record
+from jaxopt_lectures.core.trees import select
+from jaxopt_lectures.linalg.cholesky import divide
+from jaxopt_lectures.linalg.products import dot, gram, matvec, norm, vecmat
+
+_MEMORY = 5  # From 3 to 10 did equally well on mixtures, chains and spectra.
+_RIDGE = 1e-6
+_FIRST_REACH, _LONGEST_REACH = 4.0, 1e6
+_GROW, _SHRINK = 2, 4
+
+
+@record
+class Leap:
+    """A proposal, `length` plain steps beyond the plain step."""
+
+    target: jax.Array
+    length: jax.Array
+
+
+@record
+class Trail:
+    """Attributes:
+    moves, changes: ΔX and ΔR, a row each.
+    reach: The longest leap allowed, in plain steps.
+    leaps: Whether the next step is one.
+    """
+
+    moves: jax.Array
+    changes: jax.Array
+    reach: jax.Array
+    leaps: jax.Array
+
+    @classmethod
+    def blank(cls, x: jax.Array) -> "Trail":
+        rows = jnp.zeros((_MEMORY, x.size), x.dtype)
+        reach = jnp.asarray(_FIRST_REACH, x.dtype)
+        return cls(moves=rows, changes=rows, reach=reach, leaps=jnp.array(False))
+
+    def aim(self, x: jax.Array, successor: jax.Array, units: jax.Array) -> Leap:
+        residual, changes = (successor - x) / units, self.changes / units
+        sizes = _size(changes)[:, None]
+        rows = changes / sizes
+        normal = gram(rows) + _RIDGE * jnp.eye(_MEMORY, dtype=x.dtype)
+        gamma = divide(matvec(rows, residual)[None], normal)[0]
+        leap = -vecmat(gamma, self.moves / units / sizes + rows) / _size(residual)
+        ahead = residual / _size(residual)
+        leap = jnp.where(dot(leap + ahead, ahead) < 0, -leap, leap)
+        length = jnp.fmin(_size(leap), self.reach)
+        step = leap * (length / _size(leap) * _size(residual))
+        return Leap(target=successor + units * step, length=length)
+
+    def after(
+        self, leap: Leap, move: jax.Array, change: jax.Array, accepted: jax.Array, pause: jax.Array
+    ) -> "Trail":
+        """A plain step follows a failure, and a `pause` to test for convergence."""
+        old = (self.moves, self.changes)
+        new = tuple(map(_push, old, (move, change)))
+        moves, changes = select(accepted, new, old)
+        grown = jnp.clip(_GROW * leap.length, self.reach, _LONGEST_REACH)
+        reach = jnp.where(accepted, grown, jnp.maximum(leap.length / _SHRINK, 1))
+        return Trail(
+            moves=moves,
+            changes=changes,
+            reach=jnp.where(self.leaps, reach, self.reach),
+            leaps=accepted & ~pause,
+        )
+
+
+def _size(vectors: jax.Array) -> jax.Array:
+    """Their lengths, as divisors."""
+    return jnp.maximum(norm(vectors), float(jnp.finfo(vectors.dtype).tiny) ** 0.5)
+
+
+def _push(rows: jax.Array, row: jax.Array) -> jax.Array:
+    return jnp.concatenate([row[None], rows[:-1]])

@@ -1,0 +1,160 @@
+"""Several Gaussians at once: their densities at a block of points, and its moments under each.
+
+The components take turns and the points lie along the last axis, so no array ever holds
+points × components × dimensions numbers. A coordinate that is NaN is integrated out.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxopt_lectures.core.trees import get_row, in_any_lane
+from jaxopt_lectures.em.moments import Moments
+from jaxopt_lectures.em.probabilities import ratio
+from jaxopt_lectures.linalg.cholesky import cholesky, log_determinant
+from jaxopt_lectures.linalg.products import matmul
+
+T = TypeVar("T")
+
+_WRITTEN_OUT = 10  # Up to this dimension a triangular product in full beats a library's.
+
+
+@dataclasses.dataclass(frozen=True)
+class Gaussians:
+    """Attributes:
+    means: (K, d).
+    covariances: (K, d, d), or their diagonals (K, d).
+    has_gaps: Whether the points hold NaN; None if that is only known when they are seen.
+    whiteners: L⁻¹ for each Σ = LLᵀ.
+    log_peaks: The log-density at each mean.
+    """
+
+    means: jax.Array
+    covariances: jax.Array
+    has_gaps: bool | None
+    whiteners: jax.Array
+    log_peaks: jax.Array
+
+    @classmethod
+    def of(cls, means: jax.Array, covariances: jax.Array, has_gaps: bool | None) -> "Gaussians":
+        """One covariance may serve them all."""
+        if covariances.ndim == 3:
+            lower, whiteners = cholesky(covariances)
+            volumes = log_determinant(lower)
+        else:
+            whiteners, volumes = 1 / jnp.sqrt(covariances), jnp.sum(jnp.log(covariances), axis=1)
+        peaks = -(volumes + means.shape[1] * math.log(math.tau)) / 2
+        covariances, whiteners, peaks = (
+            jnp.broadcast_to(part, (len(means), *part.shape[1:]))
+            for part in (covariances, whiteners, peaks)
+        )
+        return cls(means, covariances, has_gaps, whiteners, peaks)
+
+    @property
+    def width(self) -> int:
+        """The most numbers that an array holds for each point."""
+        count, size = self.means.shape
+        return max(count, size ** (self.covariances.ndim - 1) if self.has_gaps else size)
+
+    def log_densities(self, points: jax.Array) -> jax.Array:
+        """(K, B), for `points` (B, d)."""
+        columns = points.T
+
+        def complete(mean: jax.Array, whitener: jax.Array, peak: jax.Array, _: Any) -> jax.Array:
+            return peak - _squared_length(whitener, columns - mean[:, None]) / 2
+
+        def partial(mean: jax.Array, _: Any, __: Any, covariance: jax.Array) -> jax.Array:
+            return _condition(mean, covariance, columns)[0]
+
+        parts = (self.means, self.whiteners, self.log_peaks, self.covariances)
+        return self._each(points, complete, partial, parts)
+
+    def moments(self, points: jax.Array, weights: jax.Array) -> Moments:
+        """The expected moments under each row of `weights` (K, B), about the present means."""
+        columns, full = points.T, self.covariances.ndim == 3
+
+        def complete(mean: jax.Array, _: Any, weight: jax.Array) -> Moments:
+            return _moments(columns - mean[:, None], points - mean, weight, full)
+
+        def partial(mean: jax.Array, covariance: jax.Array, weight: jax.Array) -> Moments:
+            _, offsets, doubt = _condition(mean, covariance, columns)
+            found = _moments(offsets, offsets.T, weight, full)
+            return dataclasses.replace(found, scatter=found.scatter + jnp.sum(doubt * weight, -1))
+
+        return self._each(points, complete, partial, (self.means, self.covariances, weights))
+
+    def _each(
+        self, points: jax.Array, complete: Callable[..., T], partial: Callable[..., T], parts: Any
+    ) -> T:
+        def over_components(method: Callable[..., T]) -> Callable[[], T]:
+            return lambda: lax.map(lambda own: method(*own), parts)
+
+        if self.has_gaps is not None:
+            return over_components(partial if self.has_gaps else complete)()
+        gaps = in_any_lane(jnp.any(jnp.isnan(points)))
+        return lax.cond(gaps, over_components(partial), over_components(complete))
+
+    def sample(self, key: jax.Array, labels: jax.Array) -> jax.Array:
+        """A point from each of the components `labels`."""
+        noise = jax.random.normal(key, (len(labels), self.means.shape[1]), self.means.dtype)
+        if self.covariances.ndim == 2:
+            return self.means[labels] + noise * jnp.sqrt(self.covariances)[labels]
+        roots = cholesky(self.covariances)[0]
+
+        def colour(k: jax.Array, offsets: jax.Array) -> jax.Array:
+            return jnp.where((labels == k)[:, None], matmul(noise, roots[k].T), offsets)
+
+        return self.means[labels] + lax.fori_loop(0, len(roots), colour, noise)
+
+
+def _squared_length(whitener: jax.Array, offsets: jax.Array) -> jax.Array:
+    """‖L⁻¹(x − μ)‖² for each column."""
+    size, diagonal = len(offsets), whitener.ndim == 1
+    if size > _WRITTEN_OUT:
+        whitened = whitener[:, None] * offsets if diagonal else matmul(whitener, offsets)
+        return jnp.sum(whitened**2, axis=0)
+    rows = list(offsets)
+    if diagonal:
+        return sum((whitener[i] * rows[i]) ** 2 for i in range(size))  # type: ignore[return-value]
+    return sum(sum(whitener[i, j] * rows[j] for j in range(i + 1)) ** 2 for i in range(size))  # type: ignore[return-value]
+
+
+def _moments(columns: jax.Array, rows: jax.Array, weight: jax.Array, full: bool) -> Moments:
+    """`rows` is `columns` transposed: the product is fastest with one of each."""
+    count = jnp.sum(weight)
+    shift = ratio(jnp.sum(columns * weight, axis=1), count)
+    centred = columns - shift[:, None]
+    scatter = matmul(centred * weight, rows - shift) if full else jnp.sum(centred**2 * weight, 1)
+    return Moments(count=count, shift=shift, scatter=scatter)
+
+
+def _condition(mean: jax.Array, covariance: jax.Array, columns: jax.Array) -> tuple[Any, Any, Any]:
+    """The log-density of what each column shows, and the mean of x − μ and its covariance given
+    that. A full covariance takes in one coordinate after another."""
+    seen = ~jnp.isnan(columns)
+    offsets = jnp.where(seen, columns, mean[:, None]) - mean[:, None]
+
+    def log_density(is_seen: jax.Array, surprise: jax.Array, variance: jax.Array) -> jax.Array:
+        return jnp.where(is_seen, -(jnp.log(math.tau * variance) + surprise**2 / variance) / 2, 0)
+
+    if covariance.ndim == 1:
+        variances = covariance[:, None]
+        return jnp.sum(log_density(seen, offsets, variances), 0), offsets, variances * ~seen
+
+    def take_in(belief: tuple[Any, Any, Any], j: jax.Array) -> tuple[Any, None]:
+        total, expected, doubt = belief
+        row, is_seen = get_row((doubt, seen), j)
+        variance, surprise = get_row((row, offsets - expected), j)
+        gain = row * (is_seen / variance)
+        total += log_density(is_seen, surprise, variance)
+        return (total, expected + gain * surprise, doubt - gain[:, None] * row), None
+
+    prior = jnp.broadcast_to(covariance[..., None], (len(mean), *columns.shape))
+    start = (jnp.zeros_like(offsets[0]), jnp.zeros_like(offsets), prior)
+    total, expected, doubt = lax.scan(take_in, start, jnp.arange(len(mean)))[0]
+    return total, jnp.where(seen, offsets, expected), jnp.where(seen[:, None] | seen, 0, doubt)

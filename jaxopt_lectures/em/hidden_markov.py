@@ -1,0 +1,244 @@
+"""Hidden Markov models, by the method of Baum and Welch."""
+
+import dataclasses
+import functools
+from dataclasses import KW_ONLY
+from typing import Any, Literal, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxopt_lectures.core.options import check_choice, check_count, store_count, store_number
+from jaxopt_lectures.core.problem import BatchSizes
+from jaxopt_lectures.core.records import PyTree, Scalar, spec
+from jaxopt_lectures.core.trees import constant
+from jaxopt_lectures.em import inputs, sequences
+from jaxopt_lectures.em.blocks import Block, Blocks
+from jaxopt_lectures.em.covariances import DEFAULT_FLOOR
+from jaxopt_lectures.em.domains import Probabilities
+from jaxopt_lectures.em.emissions import EMISSIONS, Emission
+from jaxopt_lectures.em.forward_backward import best_paths, smooth
+from jaxopt_lectures.em.model import Model, Shape
+from jaxopt_lectures.em.posterior import Memberships
+from jaxopt_lectures.em.probabilities import proportions
+from jaxopt_lectures.em.seeding import sample_rows
+
+
+class MarkovParams(NamedTuple):
+    """`initial` (K,), `transition` (K, K) from row to column, and the `emission`: a
+    `GaussianParams`, rates (K, d), or probabilities (K, symbols)."""
+
+    initial: Any
+    transition: Any
+    emission: Any
+
+
+@spec
+class HiddenMarkov(Model):
+    """`x` is a `MarkovParams`. A probability that starts at zero stays there.
+
+    Attributes:
+        observations: (T, d) or (sequences, T, d), with d = 1 for symbols; also (T,), or a list
+            of sequences of different lengths. NaN is a missing value.
+        num_states: K.
+        emission: `"gaussian"`, `"poisson"` or `"categorical"`.
+        lengths: The steps that count in each sequence. The rest may hold anything.
+        num_symbols: By default the start's, or else one more than the largest seen.
+        covariance_floor: No covariance falls below this fraction of the columns' variances.
+    """
+
+    observations: Any
+    num_states: int
+    emission: Literal["gaussian", "poisson", "categorical"] = "gaussian"
+    lengths: Any = None
+    num_symbols: int | None = None
+    _: KW_ONLY
+    covariance_floor: Scalar = DEFAULT_FLOOR
+    _has_gaps: bool | None = dataclasses.field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        sequences.store_sequences(self)
+        store_count(self, "num_states", 1)
+        check_choice("emission", self.emission, EMISSIONS)
+        store_number(self, "covariance_floor", 0, low_allowed=True)
+        if self.num_symbols is not None:
+            store_count(self, "num_symbols", 1)
+            if self.emission != "categorical":
+                raise ValueError('`num_symbols` is for `emission="categorical"`.')
+
+    def initial(self, key: jax.Array | None = None, *, left_to_right: bool = False) -> MarkovParams:
+        """A good start. A `left_to_right` chain begins in state 0 and only stays or moves to the
+        next, and its states start with equal parts of each sequence."""
+        return self._starts(key, _left_to_right) if left_to_right else super().initial(key)
+
+    def posterior(self, x: MarkovParams, data: Any = None, *, lengths: Any = None) -> Memberships:
+        """Each step's state given its whole sequence. Past an end the label is −1."""
+        return self._posterior_on(x, **sequences.replacing(data, lengths))
+
+    def viterbi(self, x: MarkovParams, data: Any = None, *, lengths: Any = None) -> jax.Array:
+        """The likeliest path of states, (T,) or (sequences, T), with −1 past an end."""
+        return _viterbi(self._with(**sequences.replacing(data, lengths))._checked(x), x)
+
+    def sample(self, x: MarkovParams, key: jax.Array, n: int) -> tuple[jax.Array, jax.Array]:
+        """A sequence of `n` steps, (n, d), and its states."""
+        self._shapes(x, "x")
+        return _sample(self._conform(x), key, check_count("n", n, 1), self._family)
+
+    @property
+    def _family(self) -> Emission:
+        size = sequences.shape_of(self.observations)[2]
+        return EMISSIONS[self.emission](self.num_states, size, self.num_symbols, self._has_gaps)  # type: ignore[abstract]
+
+    @property
+    def _count(self) -> Any:
+        return sequences.count_steps(self.observations, self.lengths)
+
+    def _layout(self, dtype: Any) -> MarkovParams:
+        count = self.num_states
+        return MarkovParams(
+            Shape((count,), dtype), Shape((count, count), dtype), self._family.layout(dtype)
+        )
+
+    def _domains(self, x: MarkovParams) -> MarkovParams:
+        chain = (Probabilities(part != 0) for part in x[:2])
+        return MarkovParams(*chain, self._family.domains(x.emission))  # type: ignore[call-arg]
+
+    def _check_data_shapes(self) -> None:
+        sequences.check_shapes(self.observations, self.lengths)
+
+    def _unpadded(self, filler: float = 0) -> Any:
+        return sequences.without_padding(self.observations, self.lengths, filler)
+
+    def _check_data(self, x: Any) -> None:
+        self._family.check(self._unpadded(), None if x is None else x.emission)
+
+    def _check_can_fit(self) -> None:
+        steps = sequences.count_steps(self.observations, None)
+        if self.lengths is not None and (lengths := inputs.known(self.lengths)) is not None:
+            steps = np.min(np.sum(lengths, axis=-1))
+        inputs.check_enough("num_states", self.num_states, steps, "observations")
+        inputs.check_some_seen("observations", self._unpadded(np.nan), "column", -1)
+
+    def staged(self, x: PyTree, batch_sizes: BatchSizes = (None,)) -> Self:
+        if self._has_gaps is not None or self.emission != "gaussian":
+            return self
+        return self._with(_has_gaps=inputs.has_gaps(self._unpadded()))
+
+    def _for_starts(self) -> Self:
+        if self.emission != "categorical" or self.num_symbols is not None:
+            return self
+        if (symbols := inputs.known(self._unpadded())) is None:
+            raise ValueError("`num_symbols` is needed, since the observations are traced.")
+        return self._with(num_symbols=int(np.nanmax(symbols)) + 1)
+
+    def _points(self, dtype: Any, filler: Any = 0) -> tuple[jax.Array, jax.Array]:
+        """All observations, step by step, as (steps × sequences, d); and which steps are real."""
+        values, live = sequences.by_step(self.observations, self.lengths, dtype, filler)
+        return values.reshape(live.size, -1), live
+
+    def _floor(self, dtype: Any) -> jax.Array | None:
+        return self._family.floor(self._points(dtype, jnp.nan)[0], self.covariance_floor)
+
+    def _floored(self, x: MarkovParams, floor: Any) -> MarkovParams:
+        return x._replace(emission=self._family.floored(x.emission, floor))
+
+    def _units(self, x: MarkovParams) -> MarkovParams:
+        units = super()._units(x)
+        if self.emission != "gaussian":
+            return units
+        deviations = jnp.sqrt(jnp.diagonal(x.emission.covariances, 0, 1, 2))
+        return units._replace(emission=units.emission._replace(means=deviations))
+
+    def _initial(self, key: jax.Array) -> MarkovParams:
+        choice, guess, habit = jax.random.split(key, 3)
+        count, dtype = self.num_states, inputs.float_type(self.observations)
+        points = self._points(dtype, jnp.nan)[0]
+        points = points[sample_rows(choice, len(points), count)]
+        weights = jnp.any(~jnp.isnan(points), axis=1).astype(dtype)
+        emission = self._family.start(points, self._family.guess_states(guess, points, weights))
+        stay = jax.random.uniform(habit, (), dtype, 0.3, 0.9)
+        transition = stay * jnp.eye(count, dtype=dtype) + (1 - stay) / count
+        return MarkovParams(jnp.full(count, 1 / count, dtype), transition, emission)
+
+    def _blocks(self, points: jax.Array) -> Blocks:
+        return Blocks(
+            len(points), max(self.num_states, points.shape[1] ** (2 if self._has_gaps else 1))
+        )
+
+    def _evidence(self, x: MarkovParams) -> tuple[jax.Array, jax.Array]:
+        """The log-densities, (steps, states, sequences), and which steps are real."""
+        points, live = self._points(x.initial.dtype)
+        logs = self._blocks(points).map(
+            lambda block: self._family.log_densities(x.emission, block.of(points))
+        )
+        return jnp.swapaxes(jnp.where(live, logs.reshape(-1, *live.shape), 0), 0, 1), live
+
+    def _expect(self, x: MarkovParams) -> tuple[MarkovParams, jax.Array]:
+        found = smooth(x.initial, x.transition, *self._evidence(x))
+        family, points = self._family, self._points(x.initial.dtype)[0]
+        shares = jnp.swapaxes(found.states, 0, 1).reshape(self.num_states, -1)
+
+        def measure(block: Block) -> PyTree:
+            own = block.of(shares, axis=1) * block.fresh
+            return family.statistics(x.emission, block.of(points), own)
+
+        emitted = self._blocks(points).fold(measure, family.merge)
+        stats = MarkovParams(jnp.sum(found.states[0], axis=1), found.transitions, emitted)
+        return stats, -jnp.sum(found.log_likelihood)
+
+    def _maximise(self, x: MarkovParams, stats: MarkovParams, floor: Any) -> MarkovParams:
+        refitted = MarkovParams(
+            initial=proportions(stats.initial, x.initial),
+            transition=proportions(stats.transition, x.transition),
+            emission=self._family.refit(x.emission, stats.emission),
+        )
+        return self._floored(refitted, floor)
+
+    def _posterior(self, x: MarkovParams) -> Memberships:
+        logs, live = self._evidence(x)
+        found = smooth(x.initial, x.transition, logs, live)
+        memberships = Memberships(
+            log_likelihood=found.log_likelihood,
+            probabilities=jnp.moveaxis(found.states, 2, 0),
+            labels=jnp.where(live, jnp.argmax(found.states, axis=1), -1).astype(jnp.int32).T,
+        )
+        return sequences.as_given(self.observations, memberships)
+
+
+@jax.jit
+def _left_to_right(given: tuple[HiddenMarkov, jax.Array]) -> MarkovParams:
+    model, key = given
+    count, dtype = model.num_states, inputs.float_type(model.observations)
+    points, live = model._points(dtype, jnp.nan)
+    lengths = jnp.sum(live, axis=0, dtype=dtype)
+    states = jnp.floor(count * (jnp.arange(len(live), dtype=dtype)[:, None] + 0.5) / lengths)
+    rows = sample_rows(key, len(points), count)
+    shares = jnp.where(live, states, -1).ravel()[rows] == jnp.arange(count)[:, None]
+    move = jnp.minimum(count / jnp.mean(lengths), 0.5) * jnp.eye(count, k=1, dtype=dtype)
+    return MarkovParams(
+        initial=jnp.eye(count, dtype=dtype)[0],
+        transition=move + jnp.diag(1 - jnp.sum(move, axis=1)),
+        emission=model._family.start(points[rows], shares.astype(dtype)),
+    )
+
+
+@jax.jit
+def _viterbi(model: HiddenMarkov, x: MarkovParams) -> jax.Array:
+    model, x = constant((model, model._conform(x)))
+    paths = best_paths(x.initial, x.transition, *model._evidence(x))
+    return sequences.as_given(model.observations, paths.T)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _sample(x: MarkovParams, key: jax.Array, n: int, family: Emission) -> tuple[Any, jax.Array]:
+    chain, noise = jax.random.split(key)
+
+    def step(odds: jax.Array, draw: jax.Array) -> tuple[jax.Array, jax.Array]:
+        bounds = jnp.cumsum(odds)
+        state = jnp.sum(bounds < (1 - draw) * bounds[-1], dtype=jnp.int32)
+        return x.transition[state], state
+
+    states = lax.scan(step, x.initial, jax.random.uniform(chain, (n,), x.initial.dtype))[1]
+    return family.sample(x.emission, noise, states), states

@@ -1,0 +1,235 @@
+"""What every problem of `EM` has."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_lectures.core.each import Each, batch_size, one_solve, split
+from jaxopt_lectures.core.flat import FlatView, as_start, start_shapes
+from jaxopt_lectures.core.objective import Objective
+from jaxopt_lectures.core.options import is_known
+from jaxopt_lectures.core.prefix import leaf_names, per_leaf
+from jaxopt_lectures.core.problem import BatchSizes, Conditions, Problem, Solution
+from jaxopt_lectures.core.records import PyTree
+from jaxopt_lectures.core.transforms import Transform
+from jaxopt_lectures.core.trees import constant
+from jaxopt_lectures.drivers.lanes import map_each
+from jaxopt_lectures.em.domains import by_domain, restrained, unit
+from jaxopt_lectures.em.fixed_point import FixedPoint
+
+Shape = jax.ShapeDtypeStruct
+
+
+class Model(Problem):
+    """It holds the data. `x` is the parameters, and the value is −ln p(data | x) in total."""
+
+    _solver_name: ClassVar[str] = "EM"
+    _is_model: ClassVar[bool] = True
+    _is_slow: ClassVar[bool] = False  # Whether plain sweeps often take thousands to converge.
+    # Its own M-step cannot raise the value, but rounding near a variance floor can, by up to this
+    # power of ε relative to the value.
+    _tolerated_rise: ClassVar[float] = 0.25
+
+    # The model's own mathematics. Here x has been through `_conform`.
+
+    @abc.abstractmethod
+    def _expect(self, x: PyTree) -> tuple[PyTree, jax.Array]:
+        """The E-step: the expected statistics, and the value."""
+
+    @abc.abstractmethod
+    def _maximise(self, x: PyTree, stats: PyTree, floor: PyTree) -> PyTree:
+        """The M-step."""
+
+    @abc.abstractmethod
+    def _initial(self, key: jax.Array) -> PyTree: ...
+
+    @abc.abstractmethod
+    def _posterior(self, x: PyTree) -> Any: ...
+
+    @property
+    @abc.abstractmethod
+    def _count(self) -> Any:
+        """How many data points there are."""
+
+    @abc.abstractmethod
+    def _layout(self, dtype: Any) -> PyTree:
+        """The `Shape` of each array of x, or None if any will do. −1 stands for any length."""
+
+    @abc.abstractmethod
+    def _check_data(self, x: PyTree) -> None:
+        """Raise if the data are known to be invalid. `x` holds shapes, or is None."""
+
+    def _check_can_fit(self) -> None:
+        """Raise if the data, though valid, are too few."""
+        return
+
+    def _domains(self, x: PyTree) -> PyTree:
+        """A prefix of x that holds the transform onto each domain."""
+        return None
+
+    def _transforms(self, x: PyTree) -> PyTree:
+        """The same for a solver, to which some parameters may be held."""
+        return self._domains(x)
+
+    def _floor(self, dtype: Any) -> PyTree:
+        """The least variances. It may take a pass over the data, so `EM` keeps it."""
+        return None
+
+    def _floored(self, x: PyTree, floor: PyTree) -> PyTree:
+        return x
+
+    def _units(self, x: PyTree) -> PyTree:
+        """What counts as a large change in each entry of x."""
+        return by_domain(unit, self._transforms(x), x)
+
+    # What follows from it.
+
+    def initial(self, key: jax.Array | None = None) -> PyTree:
+        """A good start, which `key` varies."""
+        return self._starts(key, _initial)
+
+    def own_starts(self, count: int | None, key: Any) -> PyTree:
+        if count is not None:
+            return self.initial(Each(jax.random.split(_or_default(key), count)))
+        starts = self.initial(key)
+        return starts if batch_size({"problem": self, "key": key}) is None else Each(starts)
+
+    def _starts(self, key: Any, method: Any) -> PyTree:
+        """`method` of the model and the key, along a first axis if they hold `each`."""
+        self._check_data_shapes()
+        self._check_data(None)
+        self._check_can_fit()
+        inputs = (constant(self._for_starts()), _or_default(key))
+        if batch_size({"problem": self, "starts": key}) is None:
+            return method(inputs)
+        return map_each(inputs, None, method)
+
+    def _for_starts(self) -> Self:
+        """With whatever `_initial` needs to know before it is traced."""
+        return self
+
+    def check_start(self, x0: PyTree, name: str) -> None:
+        self._check_data(self._shapes(one_solve(x0), name))
+        self._check_can_fit()
+        contents, fill = split(x0)
+        if not is_known(*jax.tree.leaves(x0 := fill(contents))):
+            return
+        x0 = self._as_arrays(x0, np.asarray)
+        domains = per_leaf("transform", self._domains(x0), x0, Transform)
+        for where, leaf, own in zip(
+            leaf_names(name, x0), jax.tree.leaves(x0), domains, strict=True
+        ):
+            if own and not own._contains(1.0 * np.asarray(leaf)):
+                raise ValueError(f"`{where}` must {own._domain}.")
+
+    def staged(self, x: PyTree, batch_sizes: BatchSizes = (None,)) -> Self:
+        return self
+
+    def evaluate(self, x: PyTree) -> tuple[jax.Array, None]:
+        return _value(self._checked(x), x), None
+
+    def conditions(self, near: Solution) -> Conditions:
+        return FixedPoint(self, near)
+
+    def _as_function(self, x: PyTree) -> Objective:
+        return Objective(_value_at, (self,), transform=self._transforms(x))
+
+    def _sweep(self, x: PyTree, floor: PyTree) -> tuple[jax.Array, PyTree]:
+        """The value at `x`, and the parameters after one E-step and one M-step."""
+        stats, value = self._expect(wide := self._conform(x))
+        return value, _cast_like(self._maximise(wide, stats, floor), x)
+
+    def _admit(self, wanted: PyTree, safe: PyTree, floor: PyTree) -> PyTree:
+        """`wanted`, moved into its domain, where `safe` lies, and onto the floor."""
+        inside = by_domain(restrained, self._transforms(safe), wanted, safe)
+        return _cast_like(self._floored(self._conform(inside), floor), safe)
+
+    def _posterior_on(self, x: PyTree, **data: Any) -> Any:
+        """The posterior with these fields replaced."""
+        return _posterior(self._with(**data)._checked(x), x)
+
+    def _with(self, **fields: Any) -> Self:
+        return dataclasses.replace(self, **fields)  # type: ignore[type-var]
+
+    def _checked(self, x: PyTree) -> Self:
+        """Checked and staged, for use at `x` outside a solve."""
+        if batch_size({"problem": self, "x": x}) is not None:
+            raise ValueError("`each` has a meaning only in a solve. For many, use `jax.vmap`.")
+        self._check_data(shapes := self._shapes(x, "x"))
+        return self.staged(shapes)
+
+    def _as_arrays(self, x: PyTree, convert: Any = jnp.asarray) -> PyTree:
+        """`x` with an array for each of its lists of numbers."""
+        layout = self._layout(float)
+        return x if layout is None else jax.tree.map(lambda _, part: convert(part), layout, x)
+
+    def _conform(self, x: PyTree) -> PyTree:
+        """`x` as arrays of one dtype, in which the model computes."""
+        x = as_start(self._as_arrays(x))
+        return jax.tree.map(lambda leaf: leaf.astype(FlatView(x).dtype), x)
+
+    def _shapes(self, x: PyTree, name: str) -> PyTree:
+        """Those of `x`, which must follow the layout."""
+        shapes = start_shapes(x, name)
+        self._check_data_shapes()
+        if (layout := self._layout(float)) is None:
+            return shapes
+        try:
+            shapes = jax.eval_shape(self._as_arrays, shapes)
+        except (TypeError, ValueError) as error:
+            wanted = jax.tree.map(lambda leaf: _Text(leaf.shape), layout)
+            raise TypeError(f"`{name}` must be of the form {wanted}.") from error
+        rows = zip(leaf_names(name, shapes), *map(jax.tree.leaves, (shapes, layout)), strict=True)
+        for where, given, needed in rows:
+            pairs = zip(given.shape, needed.shape, strict=False)
+            if given.ndim != needed.ndim or any(b not in (a, -1) for a, b in pairs):
+                raise ValueError(
+                    f"`{where}` must have the shape {_Text(needed.shape)} to suit the problem and "
+                    f"its data, but has {given.shape}."
+                )
+            if jnp.issubdtype(given.dtype, jnp.complexfloating):
+                raise TypeError(f"`{where}` must be real.")
+        return shapes
+
+    def _check_data_shapes(self) -> None:
+        """Raise if the shapes of the data are wrong, before the layout is read from them."""
+        return
+
+
+class _Text:
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape
+
+    def __repr__(self) -> str:
+        return str(self.shape).replace("-1", "any")
+
+
+def _or_default(key: Any) -> Any:
+    return jax.random.key(0) if key is None else key
+
+
+def _cast_like(tree: PyTree, like: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf, old: leaf.astype(old.dtype), tree, like)
+
+
+@jax.jit
+def _initial(inputs: tuple[Model, jax.Array]) -> PyTree:
+    return inputs[0]._initial(inputs[1])
+
+
+@jax.jit
+def _value(model: Model, x: PyTree) -> jax.Array:
+    return model._expect(model._conform(x))[1]
+
+
+def _value_at(x: PyTree, model: Model) -> jax.Array:
+    return _value(model.staged(start_shapes(x)), x)
+
+
+@jax.jit
+def _posterior(model: Model, x: PyTree) -> Any:
+    return model._posterior(model._conform(x))

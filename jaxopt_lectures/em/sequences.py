@@ -1,0 +1,92 @@
+"""One sequence or several, of equal or different lengths, as the sequence models take them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_lectures.core.each import Each, is_each
+from jaxopt_lectures.em import inputs
+
+
+def store_sequences(owner: Any) -> None:
+    """Keep `observations` and `lengths` as arrays. A list of unequal sequences is padded."""
+    given, lengths = owner.observations, owner.lengths
+    if isinstance(given, list | tuple) and all(getattr(one, "shape", ()) for one in given):
+        parts = [np.asarray(inputs.as_array("observations", one)) for one in given]
+        if lengths is None and len({len(part) for part in parts}) > 1:
+            lengths = [len(part) for part in parts]
+            parts = [part.reshape(len(part), *(part.shape[1:] or (1,))) for part in parts]
+            given = [np.pad(part, ((0, max(lengths) - len(part)), (0, 0))) for part in parts]
+    object.__setattr__(owner, "observations", inputs.as_array("observations", given))
+    if lengths is not None:
+        object.__setattr__(owner, "lengths", inputs.as_array("lengths", lengths))
+
+
+def replacing(data: Any, lengths: Any) -> dict[str, Any]:
+    """The fields that change when a model is shown other data. Those have their own lengths."""
+    if data is None:
+        return {} if lengths is None else {"lengths": lengths}
+    return {"observations": data, "lengths": lengths}
+
+
+def shape_of(observations: Any) -> tuple[int, int, int]:
+    """Sequences, steps and dimensions."""
+    shape = inputs.shape_of(observations)
+    return (1, *shape, 1)[:3] if len(shape) < 3 else shape  # type: ignore[return-value]
+
+
+def check_shapes(observations: Any, lengths: Any) -> None:
+    inputs.check_shape(
+        "observations", observations, (1, 2, 3), "(steps, d) or (sequences, steps, d)"
+    )
+    count, steps, _ = shape_of(observations)
+    if lengths is None:
+        return
+    if inputs.shape_of(lengths) != (count,):
+        raise ValueError(
+            f"`lengths` must have one entry for each of the {count} sequences, but has the shape "
+            f"{inputs.shape_of(lengths)}. Sequences are not joined end to end: pad them to "
+            "(sequences, steps, d), or give a list of arrays."
+        )
+    rule = f"be whole numbers from 0 to the {steps} steps"
+    inputs.refuse("lengths", lengths, lambda n: ~((n >= 0) & (n <= steps) & (n % 1 == 0)), rule)
+
+
+def without_padding(observations: Any, lengths: Any, filler: float = 0) -> Any:
+    """For checks: `observations` with `filler` past each end, or a mere shape if not known."""
+    if lengths is None:
+        return observations
+    values, ends = inputs.known(observations), inputs.known(lengths)
+    shape = inputs.shape_of(observations)
+    if values is None or ends is None:
+        return jax.ShapeDtypeStruct(shape, inputs.float_type(observations))
+    live = np.arange(shape_of(observations)[1]) < ends[..., None]
+    live = live.reshape(ends.shape[:-1] + (shape if len(shape) == 1 else (*shape[:-1], 1)))
+    found = np.where(live, values, filler)
+    return Each(found) if is_each(observations) or is_each(lengths) else found
+
+
+def by_step(
+    observations: jax.Array, lengths: Any, dtype: Any, filler: Any
+) -> tuple[jax.Array, ...]:
+    """(steps, sequences, d) with `filler` past each end, and which steps are real."""
+    count, steps, size = shape_of(observations)
+    values = jnp.swapaxes(jnp.reshape(observations, (count, steps, size)), 0, 1).astype(dtype)
+    if lengths is None:
+        return values, jnp.ones((steps, count), bool)
+    live = jnp.arange(steps)[:, None] < lengths
+    return jnp.where(live[..., None], values, filler), live
+
+
+def count_steps(observations: Any, lengths: Any) -> Any:
+    count, steps, _ = shape_of(observations)
+    return count * steps if lengths is None else jnp.sum(lengths)
+
+
+def as_given(observations: Any, found: Any) -> Any:
+    """`found` without its first axis, that of the sequences, if there was only one."""
+    if len(inputs.shape_of(observations)) == 3:
+        return found
+    return jax.tree.map(lambda leaf: leaf[0], found)
