@@ -13,6 +13,7 @@ NEEDS = {
     "nist": [],
     "programs": ["highspy", "clarabel"],
     "constrained": [],
+    "em": ["sklearn", "hmmlearn"],
     "cutest": ["sif2jax"],
     "cutest_constrained": ["sif2jax"],
 }

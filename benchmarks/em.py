@@ -1,8 +1,5 @@
 """Twenty sweeps of EM from the same start, beside scikit-learn, hmmlearn and dynamax."""
 
-import resource
-import subprocess
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +12,7 @@ from sklearn.cluster import KMeans
 from sklearn.mixture import GaussianMixture
 
 import jaxopt_lectures as jl
-from benchmarks.harness import print_table, race, seconds, start
+from benchmarks.harness import in_fresh_process, peak_mebibytes, print_table, race, seconds, start
 
 SWEEPS = 20
 SOLVER = jl.EM(tol=0.0, max_steps=SWEEPS)
@@ -154,28 +151,21 @@ def accelerations() -> Iterator[list[str]]:
         ]
 
 
-def scale(count: int) -> None:
-    """A row for `count` points. The peak memory counts from when the data have been made."""
+def scale(count: int) -> list[str]:
+    """The peak memory counts from when the data have been made, and covers the start too."""
+    jax.config.update("jax_enable_x64", True)
     points = blobs(count, 8, 8, 5.0)
-    jax.block_until_ready(jnp.zeros(()))
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_mebibytes()
     problem, solver = jl.em.GaussianMixture(points, 8), jl.EM(max_steps=5)
-    x0 = jl.solve(problem, solver=solver).x
-    time = seconds(lambda: jl.solve(problem, x0, solver))
-    extra = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    print(
-        f"| {count:,} | {time:.2f} s | {extra / (2**20 if sys.platform == 'darwin' else 2**10):.0f} MiB |"
-    )
+    x0 = jax.block_until_ready(jl.solve(problem, solver=solver).x)
+    time = min(seconds(lambda: jl.solve(problem, x0, solver)) for _ in range(2))
+    return [f"{count:,}", f"{time:.2f} s", f"{peak_mebibytes() - before:.0f} MiB"]
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 2 and sys.argv[1].isdigit():
-        jax.config.update("jax_enable_x64", True)
-        sys.exit(scale(int(sys.argv[1])))
     start(__doc__)
     warnings.filterwarnings("ignore", "Best performing initialization did not converge")
+    rows = (in_fresh_process(scale, count) for count in (10**6, 10**7))
+    print_table(["points", "5 sweeps", "memory beyond the data"], rows)
     print_table(["workload", "peer", "ours", "peer", "speed", "means differ by"], speeds())
     print_table(["mixture", "plain sweeps", "accelerated", "ratio", "as likely"], accelerations())
-    print("| points | 5 sweeps | memory beyond the data |\n| --- | --- | --- |", flush=True)
-    for count in (10**6, 10**7):  # Each in a process of its own, for its peak memory.
-        subprocess.run([sys.executable, "-m", "benchmarks.em", str(count)], check=True)

@@ -1,8 +1,11 @@
 """What the benchmarks share: the command line, the clock and the tables."""
 
 import argparse
+import multiprocessing
 import os
 import platform
+import resource
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -45,6 +48,18 @@ def race(contenders: dict[str, Callable[[], Any]]) -> dict[str, tuple[float, Any
         for name in waiting:
             times[name].append(seconds(contenders[name]))
     return {name: (min(times[name]), outputs[name]) for name in contenders}
+
+
+def peak_mebibytes() -> float:
+    """The most memory that this process has held."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
+    """For a peak memory of its own. Call it early: a process starts with its parent's peak."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, args)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

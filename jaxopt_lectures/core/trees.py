@@ -25,6 +25,13 @@ def when(condition: jax.Array, compute: Callable[[], T], otherwise: T) -> T:
     )[1]
 
 
+def apart(function: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Array:
+    """`function(array)`, stored. XLA would otherwise compute it anew inside each consumer, where
+    it may not vectorise. On a CPU only control flow prevents that."""
+    always = (array.ravel()[0] != 0).astype(jnp.int32) <= 1
+    return lax.cond(always, function, lambda _: blank(jax.eval_shape(function, array)), array)
+
+
 @custom_vmap
 def in_any_lane(flag: jax.Array) -> jax.Array:
     """`flag`, or under `vmap` whether it holds anywhere. A `cond` on this takes just one branch,

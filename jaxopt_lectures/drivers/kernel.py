@@ -7,6 +7,7 @@ holds something that runs in a library, so it is made only for operations known 
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -111,6 +112,31 @@ def as_one_kernel(function: Callable[..., Any], *operands: Any) -> Any:
         return set_xla_metadata(kernel(*parameters), xla_cpu_small_call="true", inlineable="false")
 
     return call(*(leaf for leaf in leaves if leaf.size))
+
+
+def tight_scan(
+    step: Callable[..., Any], shared: Any, start: Any, rows: Any, reverse: bool = False
+) -> Any:
+    """The outputs of `lax.scan` over `step(shared, carry, row)`, which closes over no array.
+
+    A long scan of small steps becomes one kernel, though the solve around it is too large to.
+    """
+
+    def scan(shared: Any, start: Any, rows: Any) -> Any:
+        return lax.scan(functools.partial(step, shared), start, rows, reverse=reverse)[1]
+
+    needs = footprint(jax.make_jaxpr(scan)(shared, start, rows).jaxpr)
+    if not needs.fits_kernel or max(leaf.size for leaf in jax.tree.leaves(rows)) < _LIBRARY_SIZE:
+        return scan(shared, start, rows)
+
+    @jax.custom_jvp
+    def fused(*operands: Any) -> Any:
+        return lax.platform_dependent(
+            *operands, cpu=functools.partial(as_one_kernel, scan), default=scan
+        )
+
+    fused.defjvp(functools.partial(jax.jvp, scan))
+    return fused(shared, start, rows)
 
 
 def _reads_all(parameters: tuple[jax.Array, ...]) -> jax.Array:

@@ -29,10 +29,12 @@ class Leap:
 
 @record
 class Trail:
-    """Attributes:
-    moves, changes: ΔX and ΔR, a row each.
-    reach: The longest leap allowed, in plain steps.
-    leaps: Whether the next step is one.
+    """What the last few steps showed.
+
+    Attributes:
+        moves, changes: ΔX and ΔR, a row each.
+        reach: The longest leap allowed, in plain steps.
+        leaps: Whether the next step is one.
     """
 
     moves: jax.Array

@@ -1,15 +1,13 @@
-"""Inference in a hidden Markov chain. Arrays are (steps, states, sequences).
+"""Inference in a hidden Markov chain (Rabiner, 1989). Arrays are (states, steps, sequences).
 
-The filter is p(sₜ | y₁…yₜ), and the smoother goes back from it (Rabiner, 1989, rescaled):
-
-    γₜ(i) = filterₜ(i) Σⱼ Aᵢⱼ γₜ₊₁(j) / predictionₜ₊₁(j)
+With the emissions bₜ, the predictions αₜ₊₁ ∝ Aᵀ(αₜbₜ) and the outlooks βₜ₋₁ ∝ A(βₜbₜ) follow one
+recursion in two directions. The posterior is γₜ ∝ αₜbₜβₜ.
 
 Rescaled probabilities are fast, and exact while every transition is possible. If one is not, a
 state whose probability underflows may be the only one to explain what follows, so the same
-recursions then run on logarithms.
+recursion then runs on logarithms.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -18,19 +16,29 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_lectures.core.records import record
-from jaxopt_lectures.core.trees import in_any_lane
+from jaxopt_lectures.core.trees import apart, in_any_lane
+from jaxopt_lectures.drivers.kernel import tight_scan
 from jaxopt_lectures.em.blocks import Block, Blocks
-from jaxopt_lectures.em.probabilities import LOG_ZERO, exact, log, normalise_logs
-
-_WRITTEN_OUT = 8  # Up to this many states, a sum term by term beats a reduction.
+from jaxopt_lectures.em.probabilities import (
+    FEW_ROWS,
+    LOG_ZERO,
+    exact,
+    largest_row,
+    log,
+    normalise_logs,
+    sum_rows,
+)
+from jaxopt_lectures.linalg.products import matmul
 
 
 @record
 class Smoothed:
-    """Attributes:
-    log_likelihood: One for each sequence.
-    states: γ, and zero past the end of a sequence.
-    transitions: The expected number of each, (K, K).
+    """The states given the whole of their sequences.
+
+    Attributes:
+        log_likelihood: One for each sequence.
+        states: γ, and zero past the end of a sequence.
+        transitions: The expected number of each, (K, K).
     """
 
     log_likelihood: jax.Array
@@ -38,98 +46,105 @@ class Smoothed:
     transitions: jax.Array
 
 
-@dataclasses.dataclass(frozen=True)
-class _Arithmetic:
-    times: Callable[[jax.Array, jax.Array], jax.Array]
-    over: Callable[[jax.Array, jax.Array], jax.Array]
-    total: Callable[[jax.Array], jax.Array]  # Along the first axis.
-    from_log: Callable[[jax.Array], jax.Array]
-    to_log: Callable[[jax.Array], jax.Array]
-    to_plain: Callable[[jax.Array], jax.Array]
+class _Plain:
+    """Arithmetic on probabilities."""
+
+    times: Callable[..., jax.Array] = staticmethod(jnp.multiply)
+    over: Callable[..., jax.Array] = staticmethod(jnp.divide)
+    from_log: Callable[..., jax.Array] = staticmethod(jnp.exp)
+    to_log: Callable[..., jax.Array] = staticmethod(jnp.log)
+    to_plain: Callable[..., jax.Array] = staticmethod(jnp.asarray)
+
+    def total(self, terms: jax.Array) -> jax.Array:
+        return sum_rows(terms)
 
     def apply(self, matrix: jax.Array, vectors: jax.Array) -> jax.Array:
         """Mᵀv for each sequence."""
-        return self.total(self.times(matrix[:, :, None], vectors[:, None]))
+        if len(vectors) > FEW_ROWS:
+            return matmul(matrix.T, vectors)
+        return self.total(matrix[..., None] * vectors[:, None])
+
+    def pairs(self, before: jax.Array, matrix: jax.Array, after: jax.Array) -> jax.Array:
+        """Σₙ before(i, n) Aᵢⱼ after(j, n), as plain numbers."""
+        return matrix * matmul(before, after.T)
 
 
-def _sum(terms: jax.Array) -> jax.Array:
-    return sum(terms[1:], terms[0]) if len(terms) <= _WRITTEN_OUT else jnp.sum(terms, axis=0)
+class _Logarithmic(_Plain):
+    """The same on their logarithms."""
 
+    times, over = staticmethod(jnp.add), staticmethod(jnp.subtract)
+    from_log, to_log, to_plain = map(staticmethod, (jnp.asarray, jnp.asarray, jnp.exp))
 
-def _same(array: jax.Array) -> jax.Array:
-    return array
+    def total(self, terms: jax.Array) -> jax.Array:
+        return jnp.maximum(normalise_logs(terms)[1], LOG_ZERO)
 
+    def apply(self, matrix: jax.Array, vectors: jax.Array) -> jax.Array:
+        return self.total(matrix[..., None] + vectors[:, None])
 
-_PLAIN = _Arithmetic(jnp.multiply, jnp.divide, _sum, jnp.exp, jnp.log, _same)
-_LOGS = _Arithmetic(
-    times=jnp.add,
-    over=lambda a, b: jnp.where(b < LOG_ZERO / 2, LOG_ZERO, a - b),
-    total=lambda logs: jnp.maximum(normalise_logs(logs)[1], LOG_ZERO),
-    from_log=_same,
-    to_log=_same,
-    to_plain=jnp.exp,
-)
+    def pairs(self, before: jax.Array, matrix: jax.Array, after: jax.Array) -> jax.Array:
+        return jnp.sum(jnp.exp(before[:, None] + matrix[..., None] + after), axis=2)
 
 
 def smooth(initial: jax.Array, transition: jax.Array, logs: jax.Array, live: jax.Array) -> Smoothed:
     """`logs` are the emissions' log-densities; `live` (steps, sequences) marks the real steps."""
     logs = _with_initial(initial, logs)
-    top = lax.stop_gradient(jnp.max(logs, axis=1))
-    logs -= top[:, None]
     # Below this, a probability that has underflowed could still matter.
     formats = jnp.finfo(logs.dtype)
     sparse = in_any_lane(jnp.min(transition) < float(formats.tiny / formats.eps) ** 0.5)
-    found = lax.cond(
+    return lax.cond(
         sparse,
-        lambda: _smooth(_LOGS, log(transition), logs, live),
-        lambda: _smooth(_PLAIN, transition, logs, live),
+        lambda: _smooth(_Logarithmic(), log(transition), logs, live),
+        lambda: _smooth(_Plain(), transition, logs, live),
     )
-    return dataclasses.replace(found, log_likelihood=exact(found.log_likelihood + jnp.sum(top, 0)))
 
 
 def _with_initial(initial: jax.Array, logs: jax.Array) -> jax.Array:
-    first = jnp.arange(len(logs))[:, None, None] == 0
-    return jnp.maximum(logs + jnp.where(first, log(initial)[:, None], 0), LOG_ZERO)
+    first = jnp.arange(logs.shape[1])[:, None] == 0
+    return jnp.maximum(logs + jnp.where(first, log(initial)[:, None, None], 0), LOG_ZERO)
 
 
-def _smooth(ring: _Arithmetic, matrix: jax.Array, logs: jax.Array, live: jax.Array) -> Smoothed:
-    def forward(prediction: jax.Array, emission: jax.Array) -> tuple[jax.Array, Any]:
-        joint = ring.times(prediction, emission)
-        evidence = ring.total(joint)
-        filtered = ring.over(joint, evidence)
-        following = ring.apply(matrix, filtered)
-        return following, (filtered, following, evidence)
+def _smooth(ring: _Plain, matrix: jax.Array, logs: jax.Array, live: jax.Array) -> Smoothed:
+    def step(matrix: jax.Array, messages: jax.Array, emitted: jax.Array) -> tuple[jax.Array, Any]:
+        joint = ring.times(messages, emitted)
+        return ring.over(ring.apply(matrix, joint), ring.total(joint)), messages
 
-    one = ring.from_log(jnp.zeros_like(logs[0]))
-    last, (filtered, following, evidence) = lax.scan(forward, one, ring.from_log(logs))
+    top = apart(largest_row, logs)
+    by_step = ring.from_log(logs - top).swapaxes(0, 1)
+    ones, emissions = ring.from_log(jnp.zeros_like(by_step[0])), by_step.swapaxes(0, 1)
+    predictions = tight_scan(step, matrix, ones, by_step).swapaxes(0, 1)
+    outlooks = tight_scan(step, matrix.T, ones, by_step, reverse=True).swapaxes(0, 1)
+    joint = ring.times(predictions, emissions)
+    evidence, whole = ring.total(joint), ring.total(ring.times(joint, outlooks))
 
-    def backward(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, Any]:
-        revision = ring.over(later, step[1])
-        smoothed = ring.times(step[0], ring.apply(matrix.T, revision))
-        smoothed = ring.over(smoothed, ring.total(smoothed))  # Or rounding would build up.
-        return smoothed, (smoothed, revision)
-
-    smoothed, revisions = lax.scan(backward, last, (filtered, following), reverse=True)[1]
-    onward = jnp.concatenate([live[1:], jnp.zeros_like(live[:1])])
-
-    def transitions(block: Block) -> jax.Array:
-        before, after = (jnp.moveaxis(block.of(a), 1, 0) for a in (filtered, revisions))
-        pairs = ring.times(ring.times(before[:, None], matrix[:, :, None, None]), after)
-        counted = block.of(onward) & block.fresh[:, None]
-        return jnp.sum(jnp.where(counted, ring.to_plain(pairs), 0), axis=(2, 3))
-
+    nothing = ring.from_log(jnp.asarray(LOG_ZERO, logs.dtype))
+    filtered = ring.over(joint, evidence)
+    revisions = jnp.where(live, ring.over(ring.times(emissions, outlooks), whole), nothing)
     return Smoothed(
-        log_likelihood=jnp.sum(jnp.where(live, ring.to_log(evidence), 0), axis=0),
-        states=jnp.where(live[:, None], ring.to_plain(smoothed), 0),
-        transitions=Blocks(len(logs), logs[0].size).fold(transitions),
+        log_likelihood=exact(jnp.sum(jnp.where(live, ring.to_log(evidence) + top, 0), axis=0)),
+        states=ring.to_plain(ring.times(predictions, revisions)),
+        transitions=_transitions(ring, filtered[:, :-1], matrix, revisions[:, 1:], nothing),
     )
+
+
+def _transitions(
+    ring: _Plain, before: jax.Array, matrix: jax.Array, after: jax.Array, nothing: jax.Array
+) -> jax.Array:
+    if not before.size:
+        return jnp.zeros_like(matrix)
+    before, after = (part.reshape(len(matrix), -1) for part in (before, after))
+
+    def of(block: Block) -> jax.Array:
+        fresh = jnp.where(block.fresh, block.of(after, axis=1), nothing)
+        return ring.pairs(block.of(before, axis=1), matrix, fresh)
+
+    return Blocks(before.shape[1], len(matrix)).fold(of)
 
 
 def best_paths(
     initial: jax.Array, transition: jax.Array, logs: jax.Array, live: jax.Array
 ) -> jax.Array:
     """Viterbi's (1967) likeliest states, (steps, sequences), and −1 past the end of a sequence."""
-    logs, matrix = _with_initial(initial, logs), log(transition)[:, :, None]
+    logs, matrix = _with_initial(initial, logs).swapaxes(0, 1), log(transition)[:, :, None]
     stay = jnp.arange(len(transition), dtype=jnp.int32)[:, None]
 
     def forward(scores: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, Any]:

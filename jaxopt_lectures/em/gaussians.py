@@ -4,34 +4,36 @@ The components take turns and the points lie along the last axis, so no array ev
 points × components × dimensions numbers. A coordinate that is NaN is integrated out.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_lectures.core.trees import get_row, in_any_lane
+from jaxopt_lectures.core.trees import apart, get_row, in_any_lane
 from jaxopt_lectures.em.moments import Moments
 from jaxopt_lectures.em.probabilities import ratio
 from jaxopt_lectures.linalg.cholesky import cholesky, log_determinant
-from jaxopt_lectures.linalg.products import matmul
+from jaxopt_lectures.linalg.products import matmul, matvec, outer
 
 T = TypeVar("T")
 
 _WRITTEN_OUT = 10  # Up to this dimension a triangular product in full beats a library's.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Gaussians:
-    """Attributes:
-    means: (K, d).
-    covariances: (K, d, d), or their diagonals (K, d).
-    has_gaps: Whether the points hold NaN; None if that is only known when they are seen.
-    whiteners: L⁻¹ for each Σ = LLᵀ.
-    log_peaks: The log-density at each mean.
+    """K components in d dimensions.
+
+    Attributes:
+        means: (K, d).
+        covariances: (K, d, d), or their diagonals (K, d).
+        has_gaps: Whether the points hold NaN; None if that is only known when they are seen.
+        whiteners: L⁻¹ for each Σ = LLᵀ.
+        log_peaks: The log-density at each mean.
     """
 
     means: jax.Array
@@ -63,41 +65,51 @@ class Gaussians:
 
     def log_densities(self, points: jax.Array) -> jax.Array:
         """(K, B), for `points` (B, d)."""
-        columns = points.T
+        columns = apart(jnp.transpose, points)
 
-        def complete(mean: jax.Array, whitener: jax.Array, peak: jax.Array, _: Any) -> jax.Array:
+        def complete() -> jax.Array:
+            return apart(self._log_densities_of_complete, columns)
+
+        def partial() -> jax.Array:
+            return lax.map(lambda own: _condition(*own, columns)[0], (self.means, self.covariances))
+
+        return self._either(points, complete, partial)
+
+    def _log_densities_of_complete(self, columns: jax.Array) -> jax.Array:
+        def of(own: tuple[jax.Array, ...]) -> jax.Array:
+            mean, whitener, peak = own
             return peak - _squared_length(whitener, columns - mean[:, None]) / 2
 
-        def partial(mean: jax.Array, _: Any, __: Any, covariance: jax.Array) -> jax.Array:
-            return _condition(mean, covariance, columns)[0]
-
-        parts = (self.means, self.whiteners, self.log_peaks, self.covariances)
-        return self._each(points, complete, partial, parts)
+        parts = (self.means, self.whiteners, self.log_peaks)
+        return jax.vmap(of)(parts) if len(columns) <= _WRITTEN_OUT else lax.map(of, parts)
 
     def moments(self, points: jax.Array, weights: jax.Array) -> Moments:
         """The expected moments under each row of `weights` (K, B), about the present means."""
-        columns, full = points.T, self.covariances.ndim == 3
+        full, counts = self.covariances[0].size > points.shape[1], jnp.sum(weights, axis=1)
 
-        def complete(mean: jax.Array, _: Any, weight: jax.Array) -> Moments:
-            return _moments(columns - mean[:, None], points - mean, weight, full)
+        def complete() -> Moments:
+            columns, centres = points.T, ratio(matmul(weights, points), counts[:, None])
+            found = lax.map(
+                lambda own: _moments(columns, points, *own, full), (weights, counts, centres)
+            )
+            return replace(found, shift=found.shift + (centres - self.means))
 
-        def partial(mean: jax.Array, covariance: jax.Array, weight: jax.Array) -> Moments:
-            _, offsets, doubt = _condition(mean, covariance, columns)
-            found = _moments(offsets, offsets.T, weight, full)
-            return dataclasses.replace(found, scatter=found.scatter + jnp.sum(doubt * weight, -1))
+        def with_gaps(own: tuple[jax.Array, ...]) -> Moments:
+            mean, covariance, weight, count = own
+            _, offsets, doubt = _condition(mean, covariance, points.T)
+            centre = ratio(matvec(offsets, weight), count)
+            found = _moments(offsets, offsets.T, weight, count, centre, full)
+            scatter = found.scatter + jnp.sum(doubt * weight, axis=-1).reshape(found.scatter.shape)
+            return replace(found, shift=found.shift + centre, scatter=scatter)
 
-        return self._each(points, complete, partial, (self.means, self.covariances, weights))
+        parts = (self.means, self.covariances, weights, counts)
+        found = self._either(points, complete, lambda: lax.map(with_gaps, parts))
+        return replace(found, scatter=found.scatter.reshape(self.covariances.shape))
 
-    def _each(
-        self, points: jax.Array, complete: Callable[..., T], partial: Callable[..., T], parts: Any
-    ) -> T:
-        def over_components(method: Callable[..., T]) -> Callable[[], T]:
-            return lambda: lax.map(lambda own: method(*own), parts)
-
+    def _either(self, points: jax.Array, complete: Callable[[], T], partial: Callable[[], T]) -> T:
         if self.has_gaps is not None:
-            return over_components(partial if self.has_gaps else complete)()
-        gaps = in_any_lane(jnp.any(jnp.isnan(points)))
-        return lax.cond(gaps, over_components(partial), over_components(complete))
+            return partial() if self.has_gaps else complete()
+        return lax.cond(in_any_lane(jnp.any(jnp.isnan(points))), partial, complete)
 
     def sample(self, key: jax.Array, labels: jax.Array) -> jax.Array:
         """A point from each of the components `labels`."""
@@ -124,12 +136,23 @@ def _squared_length(whitener: jax.Array, offsets: jax.Array) -> jax.Array:
     return sum(sum(whitener[i, j] * rows[j] for j in range(i + 1)) ** 2 for i in range(size))  # type: ignore[return-value]
 
 
-def _moments(columns: jax.Array, rows: jax.Array, weight: jax.Array, full: bool) -> Moments:
-    """`rows` is `columns` transposed: the product is fastest with one of each."""
-    count = jnp.sum(weight)
-    shift = ratio(jnp.sum(columns * weight, axis=1), count)
-    centred = columns - shift[:, None]
-    scatter = matmul(centred * weight, rows - shift) if full else jnp.sum(centred**2 * weight, 1)
+def _moments(
+    columns: jax.Array,
+    rows: jax.Array,
+    weight: jax.Array,
+    count: jax.Array,
+    centre: jax.Array,
+    full: bool,
+) -> Moments:
+    """About `centre`, which is the mean up to rounding. `rows` is `columns` transposed: the
+    product is fastest with one of each."""
+    offsets = columns - centre[:, None]
+    scatter = matmul(offsets * weight, rows - centre) if full else matvec(offsets**2, weight)
+    if centre.dtype == jnp.float64:
+        return Moments(count=count, shift=jnp.zeros_like(centre), scatter=scatter)
+    # In float32 that rounding can rival the spread of a distant group.
+    shift = ratio(matvec(offsets, weight), count)
+    scatter -= count * (outer(shift, shift) if full else shift**2)
     return Moments(count=count, shift=shift, scatter=scatter)
 
 

@@ -168,24 +168,24 @@ class HiddenMarkov(Model):
         )
 
     def _evidence(self, x: MarkovParams) -> tuple[jax.Array, jax.Array]:
-        """The log-densities, (steps, states, sequences), and which steps are real."""
+        """The log-densities, (states, steps, sequences), and which steps are real."""
         points, live = self._points(x.initial.dtype)
         logs = self._blocks(points).map(
             lambda block: self._family.log_densities(x.emission, block.of(points))
         )
-        return jnp.swapaxes(jnp.where(live, logs.reshape(-1, *live.shape), 0), 0, 1), live
+        return jnp.where(live, logs.reshape(-1, *live.shape), 0), live
 
     def _expect(self, x: MarkovParams) -> tuple[MarkovParams, jax.Array]:
         found = smooth(x.initial, x.transition, *self._evidence(x))
         family, points = self._family, self._points(x.initial.dtype)[0]
-        shares = jnp.swapaxes(found.states, 0, 1).reshape(self.num_states, -1)
+        shares = found.states.reshape(self.num_states, -1)
 
         def measure(block: Block) -> PyTree:
             own = block.of(shares, axis=1) * block.fresh
             return family.statistics(x.emission, block.of(points), own)
 
         emitted = self._blocks(points).fold(measure, family.merge)
-        stats = MarkovParams(jnp.sum(found.states[0], axis=1), found.transitions, emitted)
+        stats = MarkovParams(jnp.sum(found.states[:, 0], axis=1), found.transitions, emitted)
         return stats, -jnp.sum(found.log_likelihood)
 
     def _maximise(self, x: MarkovParams, stats: MarkovParams, floor: Any) -> MarkovParams:
@@ -201,8 +201,8 @@ class HiddenMarkov(Model):
         found = smooth(x.initial, x.transition, logs, live)
         memberships = Memberships(
             log_likelihood=found.log_likelihood,
-            probabilities=jnp.moveaxis(found.states, 2, 0),
-            labels=jnp.where(live, jnp.argmax(found.states, axis=1), -1).astype(jnp.int32).T,
+            probabilities=found.states.T,
+            labels=jnp.where(live, jnp.argmax(found.states, axis=0), -1).astype(jnp.int32).T,
         )
         return sequences.as_given(self.observations, memberships)
 

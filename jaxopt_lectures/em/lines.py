@@ -23,10 +23,12 @@ class SpectrumParams(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Bins:
-    """Attributes:
-    positions, below, above: The bins' centres, and how far each reaches down and up.
-    counts: Zero in a bin that is not `seen`.
-    knots: What a continuum of one at each knot puts in each bin, (knots, bins).
+    """The data of a spectrum.
+
+    Attributes:
+        positions, below, above: The bins' centres, and how far each reaches down and up.
+        counts: Zero in a bin that is not `seen`.
+        knots: What a continuum of one at each knot puts in each bin, (knots, bins).
     """
 
     positions: jax.Array

@@ -1,11 +1,14 @@
 """Arithmetic on probabilities that may be exactly zero, with finite derivatives throughout."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import gammaln
 
 LOG_ZERO = -1e30  # Stands for ln 0. A few of them add up within the range of float32.
+FEW_ROWS = 8  # Up to this many, combining them one by one beats a reduction.
 
 
 def log(probability: jax.Array) -> jax.Array:
@@ -18,11 +21,21 @@ def exact(logarithm: jax.Array) -> jax.Array:
     return jnp.where(logarithm < LOG_ZERO / 2, -jnp.inf, logarithm)
 
 
+def sum_rows(rows: jax.Array) -> jax.Array:
+    return functools.reduce(jnp.add, rows) if len(rows) <= FEW_ROWS else jnp.sum(rows, axis=0)
+
+
+def largest_row(rows: jax.Array) -> jax.Array:
+    """The largest entry of each column, as a constant."""
+    rows = lax.stop_gradient(rows)
+    return functools.reduce(jnp.maximum, rows) if len(rows) <= FEW_ROWS else jnp.max(rows, axis=0)
+
+
 def normalise_logs(logs: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Probabilities along the first axis in proportion to exp(`logs`), and the log of the sum."""
-    top = lax.stop_gradient(jnp.max(logs, axis=0))
+    top = largest_row(logs)
     terms = jnp.exp(logs - top)
-    total = jnp.sum(terms, axis=0)
+    total = sum_rows(terms)
     return terms / total, top + jnp.log(total)
 
 

@@ -24,11 +24,13 @@ _GROWING = 1 / 3  # A positive parameter that grows by this power of ε a sweep 
 
 @record
 class EMState(State):
-    """Attributes:
-    successor: Where a plain sweep leads from `x`.
-    floor: The model's least variances.
-    mark, marked_at: The value after the last gain beyond rounding, and the step of it.
-    trail: What acceleration remembers.
+    """The E-step at `x` has been taken, and gave its value.
+
+    Attributes:
+        successor: Where a plain sweep leads from `x`.
+        floor: The model's least variances.
+        mark, marked_at: The value after the last gain beyond rounding, and the step of it.
+        trail: What acceleration remembers.
     """
 
     successor: PyTree
