@@ -55,7 +55,6 @@ class FunctionProblem(Problem):
     autodiff: Literal["auto", "reverse", "forward"] = "auto"
 
     _function_name: ClassVar[str]
-    _has_floor: ClassVar[bool] = False  # Whether the value is known to be bounded below.
 
     def __post_init__(self) -> None:
         function, args = self._function_and_args()

@@ -72,6 +72,7 @@ class Problem(abc.ABC):
 
     _solver_name: ClassVar[str]  # For errors, in a family that has a solver of its own.
     _is_model: ClassVar[bool] = False  # Whether it has no function, but `_as_function` makes one.
+    _has_floor: ClassVar[bool] = False  # Whether the value is known to be bounded below.
 
     @abc.abstractmethod
     def evaluate(self, x: PyTree) -> tuple[jax.Array, PyTree]:

@@ -11,6 +11,9 @@ from jax import lax
 from jaxopt_lectures.core.prefix import per_leaf
 from jaxopt_lectures.core.records import PyTree, spec
 from jaxopt_lectures.core.transforms import Positive, PositiveDefinite, Simplex, Transform
+from jaxopt_lectures.linalg.cholesky import cholesky
+from jaxopt_lectures.linalg.products import sandwich
+from jaxopt_lectures.linalg.symmetric import shortfall
 
 _LEAST_SHARE = 0.1  # Of a positive parameter, that an extrapolation must leave.
 
@@ -141,6 +144,10 @@ def growth(transform: Transform | None, old: jax.Array, new: jax.Array) -> jax.A
 
 def restrained(transform: Transform | None, wanted: jax.Array, safe: jax.Array) -> jax.Array:
     """`wanted`, kept positive, and summing to one, where the transform says so."""
+    if isinstance(transform, Semidefinite):  # Other covariances have a floor.
+        lower, whitener = cholesky(_LEAST_SHARE * safe)
+        wanted += sandwich(lower, shortfall(sandwich(whitener, wanted)))
+        return jnp.where(jnp.all(jnp.isfinite(wanted)), wanted, safe)
     if isinstance(transform, Positive | Simplex):
         wanted = jnp.where(safe == 0, 0, jnp.maximum(wanted, _LEAST_SHARE * safe))
     return wanted / jnp.sum(wanted, -1, keepdims=True) if isinstance(transform, Simplex) else wanted

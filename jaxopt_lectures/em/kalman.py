@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxopt_lectures.core.records import record
 from jaxopt_lectures.linalg.cholesky import cholesky, divide, log_determinant
-from jaxopt_lectures.linalg.products import matmul, matvec
+from jaxopt_lectures.linalg.products import matmul, matvec, sandwich
 from jaxopt_lectures.linalg.symmetric import detach
 
 
@@ -41,11 +41,6 @@ class Track:
     covariance: jax.Array
     gain: jax.Array
     spread: jax.Array
-
-
-def sandwich(outside: jax.Array, middle: jax.Array) -> jax.Array:
-    """MΣMᵀ."""
-    return matmul(matmul(outside, middle), outside.T)
 
 
 def filtered(x: StateSpaceParams, readings: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

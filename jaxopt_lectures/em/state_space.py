@@ -15,13 +15,13 @@ from jaxopt_lectures.em import inputs, sequences
 from jaxopt_lectures.em.blocks import Blocks
 from jaxopt_lectures.em.covariances import DEFAULT_FLOOR, floored
 from jaxopt_lectures.em.domains import Held, Semidefinite
-from jaxopt_lectures.em.kalman import StateSpaceParams, Track, filtered, sandwich, smoothed
+from jaxopt_lectures.em.kalman import StateSpaceParams, Track, filtered, smoothed
 from jaxopt_lectures.em.model import Model, Shape
 from jaxopt_lectures.em.posterior import Estimates
 from jaxopt_lectures.em.probabilities import ratio
 from jaxopt_lectures.em.subspace import guess_system, roughness
 from jaxopt_lectures.linalg.cholesky import divide
-from jaxopt_lectures.linalg.products import matmul, matvec, outer
+from jaxopt_lectures.linalg.products import matmul, matvec, outer, sandwich
 from jaxopt_lectures.linalg.symmetric import detach
 
 _FIELDS = StateSpaceParams._fields

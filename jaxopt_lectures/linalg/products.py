@@ -59,6 +59,11 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
+def sandwich(outside: jax.Array, middle: jax.Array) -> jax.Array:
+    """MΣMᵀ."""
+    return matmul(matmul(outside, middle), outside.T)
+
+
 def gram(rows: jax.Array) -> jax.Array:
     """The products of every row with every row."""
     if rows.size < _SMALL_MATRIX <= rows.size * len(rows) and len(rows) <= SMALL_ORDER:
