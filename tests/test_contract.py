@@ -44,6 +44,20 @@ def as_program(residuals, target, *rest):
     return jl.QuadraticProgram(P, -P @ zero, constant=zero @ P @ zero / 2)
 
 
+def as_model(residuals, *args):
+    """Its M-step is the best of several fractions of a Gauss–Newton step."""
+
+    def e_step(x, args):
+        r, J = residuals(x, *args)[0], jax.jacfwd(lambda x: residuals(x, *args)[0])(x)
+        return jnp.linalg.solve(J, r) if len(r) == 2 else r / jnp.diag(J), -r @ r / 2
+
+    def m_step(x, step, args):
+        trials = x - 0.5 ** jnp.arange(8, dtype=x.dtype)[:, None] * step
+        return trials[jnp.argmax(jax.vmap(e_step, (0, None))(trials, args)[1])]
+
+    return jl.em.LatentModel(e_step, m_step, args)
+
+
 class Entry(NamedTuple):
     make: Callable  # Takes `tol` and `max_steps`.
     pose: Callable = as_objective  # Turns residuals into a problem that the solver takes.
@@ -60,7 +74,7 @@ def chain(max_steps=10_000, **options):
 _SGD = optax.sgd(optax.piecewise_constant_schedule(0.04, {4: 0.4}))
 # With a step size of the user's, a run can neither adapt to units nor chase an edge or infinity.
 _OWN_STEPS = ("test_default_tol_ignores_units", "test_an_obstacle_is_no_success", "test_unbounded")
-# A program is given by arrays. test_programs.py has its counterparts of these.
+# A program or a model has no function. Their own tests have counterparts of these.
 _OF_FUNCTIONS = (
     *_OWN_STEPS[1:],
     "test_tol_and_max_steps",
@@ -94,9 +108,18 @@ SOLVERS = {
     "AugmentedLagrangian": Entry(jl.AugmentedLagrangian),
     "QuadraticPenalty": Entry(jl.QuadraticPenalty),
     "InteriorPoint": Entry(jl.InteriorPoint, as_program, _OF_FUNCTIONS, False, has_function=False),
+    "EM": Entry(jl.EM, as_model, _OF_FUNCTIONS, has_function=False),
 }
 # The others share all but a formula with one of these, so without `--all` they get only `_ALWAYS`.
-_IN_FULL = ("BFGS", "NewtonCG", "ProximalGradient", "Optax", "LevenbergMarquardt", "InteriorPoint")
+_IN_FULL = (
+    "BFGS",
+    "NewtonCG",
+    "ProximalGradient",
+    "Optax",
+    "LevenbergMarquardt",
+    "InteriorPoint",
+    "EM",
+)
 _ALWAYS = (
     "test_result_describes_its_point",
     "test_not_finite_at_the_start",
@@ -308,7 +331,8 @@ def test_lowers_for_cuda_and_stays_on_the_device(entry):
 
     def solve(starts):
         problem = entry.pose(offsets, jnp.ones(size, jnp.float32))
-        problem = dataclasses.replace(problem, bounds=jl.Bounds(0, 2))
+        if hasattr(problem, "bounds"):
+            problem = dataclasses.replace(problem, bounds=jl.Bounds(0, 2))
         return jl.multistart(problem, starts, entry.make(), lanes=4).x
 
     starts = jax.ShapeDtypeStruct((10, size), jnp.float32)

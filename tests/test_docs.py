@@ -108,3 +108,32 @@ def test_the_best_route_clears_the_obstacles(quick_compilation):
     assert (
         100 / 13 < best.value < 0.95 * best.runs.value.max()
     )  # A straight line would take 100/13.
+
+
+def drawn(name, folder, **options):
+    """What an example returns, once it has drawn its picture."""
+    found = example(name)(str(folder / "picture.png"), **options)
+    assert (folder / "picture.png").read_bytes().startswith(b"\x89PNG")
+    return found
+
+
+def test_bic_finds_the_planted_number_of_components(tmp_path, quick_compilation):
+    assert drawn("mixture_by_bic", tmp_path, counts=(3, 4)) == 3
+
+
+def test_left_to_right_chains_tell_words_apart(tmp_path, quick_compilation):
+    assert drawn("spoken_words", tmp_path) > 0.95
+
+
+def test_the_track_is_closer_than_its_readings(tmp_path, quick_compilation):
+    raw, smoothed = drawn("tracking", tmp_path)
+    assert smoothed < raw / 2
+
+
+def test_the_fused_map_beats_the_plain_mean(tmp_path, quick_compilation):
+    plain, fused = drawn("fused_map", tmp_path)
+    assert fused < plain / 2
+
+
+def test_the_fitted_lines_lie_within_their_error_bars(tmp_path, quick_compilation):
+    assert drawn("fitted_spectrum", tmp_path) < 3.5

@@ -140,7 +140,7 @@ class Poisson(Emission):
         return matmul(shares, jnp.where(seen, points, 0)), matmul(shares, seen.astype(shares.dtype))
 
     def refit(self, params: jax.Array, stats: PyTree) -> jax.Array:
-        return ratio(*stats, params)
+        return ratio(stats[0], stats[1], params)
 
     def guess_states(self, key: jax.Array, points: jax.Array, weights: jax.Array) -> jax.Array:
         return super().guess_states(key, jnp.sqrt(points), weights)  # Evens out the variances.

@@ -148,7 +148,7 @@ class SourceFusion(Model):
         return self._total(x, measure)
 
     def _maximise(self, x: FusionParams, stats: Any, floor: jax.Array) -> FusionParams:
-        noise = jnp.sqrt(jnp.maximum(ratio(*stats, x.noise**2), floor))
+        noise = jnp.sqrt(jnp.maximum(ratio(stats[0], stats[1], x.noise**2), floor))
         return FusionParams(self._best_bias(FusionParams(x.bias, noise)), noise)
 
     def _best_bias(self, x: FusionParams) -> jax.Array:

@@ -71,7 +71,8 @@ class Gaussians:
             return apart(self._log_densities_of_complete, columns)
 
         def partial() -> jax.Array:
-            return lax.map(lambda own: _condition(*own, columns)[0], (self.means, self.covariances))
+            each = (self.means, self.covariances)
+            return lax.map(lambda own: _condition(own[0], own[1], columns)[0], each)
 
         return self._either(points, complete, partial)
 
@@ -90,7 +91,8 @@ class Gaussians:
         def complete() -> Moments:
             columns, centres = points.T, ratio(matmul(weights, points), counts[:, None])
             found = lax.map(
-                lambda own: _moments(columns, points, *own, full), (weights, counts, centres)
+                lambda own: _moments(columns, points, own[0], own[1], own[2], full),
+                (weights, counts, centres),
             )
             return replace(found, shift=found.shift + (centres - self.means))
 
@@ -133,7 +135,8 @@ def _squared_length(whitener: jax.Array, offsets: jax.Array) -> jax.Array:
     rows = list(offsets)
     if diagonal:
         return sum((whitener[i] * rows[i]) ** 2 for i in range(size))  # type: ignore[return-value]
-    return sum(sum(whitener[i, j] * rows[j] for j in range(i + 1)) ** 2 for i in range(size))  # type: ignore[return-value]
+    whitened: list[Any] = [sum(whitener[i, j] * rows[j] for j in range(i + 1)) for i in range(size)]
+    return sum(row**2 for row in whitened)
 
 
 def _moments(

@@ -102,7 +102,8 @@ class LatentModel(Model):
 
     def _maximise(self, x: PyTree, stats: PyTree, floor: None) -> PyTree:
         new = jax.tree.map(jnp.asarray, self.m_step(x, stats, self.data))
-        if (found := jax.tree.structure(new)) != (wanted := jax.tree.structure(x)):
+        found: Any = jax.tree.structure(new)
+        if found != (wanted := jax.tree.structure(x)):
             raise TypeError(f"`m_step` must return the structure of x, {wanted}; got {found}.")
         for where, a, b in zip(leaf_names("x", x), *map(jax.tree.leaves, (x, new)), strict=True):
             if a.shape != b.shape:

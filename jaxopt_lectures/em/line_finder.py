@@ -48,7 +48,7 @@ def find_lines(key: jax.Array, bins: Bins, count: int) -> SpectrumParams:
 
 
 def _with_line(x: SpectrumParams, index: jax.Array, line: tuple[jax.Array, ...]) -> SpectrumParams:
-    return SpectrumParams(*set_row(x[:3], index, tuple(line)), x.continuum)  # type: ignore[call-arg]
+    return SpectrumParams(*set_row(x[:3], index, tuple(line)), x.continuum)
 
 
 def _bumps(key: jax.Array, bins: Bins, rates: jax.Array) -> tuple[jax.Array, ...]:
@@ -82,7 +82,7 @@ def _worst(bins: Bins, x: SpectrumParams) -> jax.Array:
     rates = jnp.sum(parts, axis=0)
     excess = bins.seen * ratio(bins.counts - rates, rates)
     u = jnp.clip((bins.positions - x.centres[:, None]) / x.widths[:, None], -10, 10)
-    scores = 0
+    scores = jnp.zeros_like(x.centres)
     for hermite in (u**3 - 3 * u, u**4 - 6 * u**2 + 3):
         change = parts[:-1] * hermite
         scores += ratio(jnp.sum(change * excess, 1) ** 2, jnp.sum(ratio(change**2, rates), 1))

@@ -12,7 +12,7 @@ from jaxopt_lectures.em.covariances import Form
 from jaxopt_lectures.linalg.cholesky import cholesky
 from jaxopt_lectures.linalg.products import matmul
 
-_PLACES = {Dirichlet: "weights", Wishart: "covariances"}
+_PLACES: dict[type, str] = {Dirichlet: "weights", Wishart: "covariances"}
 
 
 @dataclasses.dataclass(frozen=True)

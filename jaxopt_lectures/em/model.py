@@ -88,7 +88,7 @@ class Model(Problem):
 
     # What follows from it.
 
-    def initial(self, key: jax.Array | None = None) -> PyTree:
+    def initial(self, key: Any = None) -> PyTree:
         """A good start, which `key` varies."""
         return self._starts(key, _initial)
 

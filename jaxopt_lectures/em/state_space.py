@@ -102,7 +102,11 @@ class StateSpace(Model):
         return (self.covariance_floor * roughness(self._readings(dtype)[0])).astype(dtype)
 
     def _floored(self, x: StateSpaceParams, floor: jax.Array) -> StateSpaceParams:
-        floors = {"transition_cov": 0.0, "observation_cov": floor, "initial_cov": 0.0}
+        floors: dict[str, Any] = {
+            "transition_cov": 0.0,
+            "observation_cov": floor,
+            "initial_cov": 0.0,
+        }
         learned = [name for name in floors if name in self.learn]
         return x._replace(**{name: floored(getattr(x, name), floors[name]) for name in learned})
 
