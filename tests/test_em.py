@@ -176,3 +176,31 @@ def test_traced_bad_input_is_a_status(emission, wrong):
     x0 = em.MarkovParams(np.ones(1), np.eye(1), np.full((1, 1 + (wrong > 0)), 0.5))
     solve = jax.vmap(lambda data: jl.solve(em.HiddenMarkov(data, 1, emission), x0).status)
     assert solve(np.array([[0, 1], [0, wrong]])).tolist() == [Status.CONVERGED, Status.NOT_FINITE]
+
+
+def test_a_drift_that_the_values_rounding_hides_is_no_convergence():
+    points = np.random.default_rng(2).normal(size=20_000) + 1.5 * (np.arange(20_000) < 6000)
+    found = []
+    for unit in (1, 1e8):
+        problem = em.GaussianMixture(np.float32(unit * points), 2, "diag")
+        w, m, v = map(np.float64, jl.solve(problem, solver=jl.EM(accelerate=True)).x)
+        x = em.MixtureParams(w / w.sum(), m / unit, v / unit**2)
+        found.append(em.GaussianMixture(points, 2, "diag").value(x))
+    assert abs(found[0] - found[1]) < 0.5
+
+
+def test_lists_are_sequences_and_masks_are_gaps():
+    assert em.HiddenMarkov([np.zeros(5)] * 3, 2).observations.shape == (3, 5, 1)
+    masked = np.ma.masked_equal([1, -9999, 3], -9999)
+    np.testing.assert_array_equal(em.GaussianMixture(masked, 1).data, [1, np.nan, 3])
+
+
+def test_data_that_are_all_missing_give_no_fit():
+    x0 = em.SpectrumParams([1.0], [1.0], [1.0], 1.0)
+    assert_status(jl.solve(em.Spectrum([0, 1, 2], [np.nan] * 3, 1), x0), Status.NOT_FINITE)
+
+
+def test_a_wild_source_does_not_lift_the_floor_of_the_others():
+    noise = [1e4, 0.5, 1.0, 0.7, 0.8]
+    readings = models.readings(np.random.default_rng(0), np.zeros(5), noise, 4000)[0]
+    np.testing.assert_allclose(jl.solve(em.SourceFusion(readings)).x.noise, noise, rtol=0.1)

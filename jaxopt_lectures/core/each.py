@@ -36,10 +36,12 @@ def tables_as_arrays(tree: PyTree) -> PyTree:
 
 
 def as_data(data: PyTree) -> PyTree:
-    """`data` with arrays for its lists of numbers and its pandas objects."""
+    """`data` with arrays for its lists of numbers and its pandas objects, and NaN under masks."""
 
     def convert(leaf: Any) -> Any:
         leaf = leaf.to_numpy() if hasattr(leaf, "to_numpy") else leaf
+        if np.ma.isMaskedArray(leaf):
+            leaf = np.ma.filled(leaf * 1.0, np.nan) if np.ma.is_masked(leaf) else np.asarray(leaf)
         integers = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu"
         # Without float64, JAX would silently wrap timestamps and the like round to 32 bits.
         wraps = integers and leaf.itemsize > 4 and np.any(np.abs(leaf) >= 2**31)

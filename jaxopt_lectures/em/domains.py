@@ -26,6 +26,11 @@ class Probabilities(Simplex):
 
     _domain: ClassVar[str] = "hold no negative number and sum to one along its last axis"
 
+    @classmethod
+    def around(cls, x: jax.Array) -> "Probabilities":
+        """A probability that has all but vanished counts as a zero too."""
+        return cls(abs(x) > jnp.finfo(jnp.result_type(x, 0.0)).eps ** 2)
+
     def _natural(self, z: jax.Array) -> jax.Array:
         return jax.nn.softmax(z, where=self.support)
 

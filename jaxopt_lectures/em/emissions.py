@@ -158,7 +158,7 @@ class Categorical(Emission):
         return Shape((self.count, self.num_symbols or -1), dtype)
 
     def domains(self, params: jax.Array) -> Probabilities:
-        return Probabilities(params != 0)
+        return Probabilities.around(params)
 
     def check(self, observations: Any, params: PyTree) -> None:
         if self.size != 1:

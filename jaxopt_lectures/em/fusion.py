@@ -48,7 +48,7 @@ class SourceFusion(Model):
 
     Attributes:
         readings: (sources, cells), NaN where a source saw nothing. The cells may have several axes.
-        covariance_floor: No σ² falls below this fraction of the sources' mean squared disagreement.
+        covariance_floor: No σ² falls below this fraction of that between sources that agree well.
     """
 
     readings: Any
@@ -56,6 +56,7 @@ class SourceFusion(Model):
     covariance_floor: Scalar = DEFAULT_FLOOR
 
     _is_slow: ClassVar[bool] = True
+    _gappy: ClassVar[str | None] = "readings"
 
     def __post_init__(self) -> None:
         inputs.store_array(self, "readings")
@@ -88,7 +89,24 @@ class SourceFusion(Model):
         inputs.check_some_seen("readings", self.readings, "source", -len(shape))
 
     def _floor(self, dtype: Any) -> jax.Array:
-        return (self.covariance_floor * jnp.mean(self._alike(dtype).noise ** 2)).astype(dtype)
+        alike, eps = self._alike(dtype), jnp.finfo(dtype).eps
+
+        def measure(cells: _Fused, fresh: jax.Array) -> tuple[jax.Array, ...]:
+            """Each source against the next two, so that a wild one cannot spoil every pair."""
+            seen, residuals = (
+                jnp.stack([jnp.roll(a, k, 0) for k in (1, 2)])
+                for a in (cells.seen, cells.residuals)
+            )
+            both, gaps = seen & cells.seen & fresh, residuals - cells.residuals
+            terms = (jnp.ones_like(gaps), gaps, gaps**2, cells.mean**2 + residuals**2)
+            return tuple(jnp.sum(both * term, axis=2) for term in terms)
+
+        count, *sums = self._total(alike, measure)
+        mean, square, size = (ratio(total, count) for total in sums)
+        variances = (square - mean**2) / 2
+        real = variances > 16 * eps * (square + eps * (size + jnp.max(alike.bias**2)))
+        least = jnp.minimum(jnp.min(jnp.where(real, variances, jnp.inf)), alike.noise[0] ** 2)
+        return (self.covariance_floor * least).astype(dtype)
 
     def _floored(self, x: FusionParams, floor: jax.Array) -> FusionParams:
         return FusionParams(x.bias - jnp.mean(x.bias), jnp.maximum(x.noise, jnp.sqrt(floor)))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from dataclasses import KW_ONLY
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +58,8 @@ class HiddenMarkov(Model):
     covariance_floor: Scalar = DEFAULT_FLOOR
     _has_gaps: bool | None = dataclasses.field(default=None, repr=False)
 
+    _gappy: ClassVar[str | None] = "observations"
+
     def __post_init__(self) -> None:
         sequences.store_sequences(self)
         store_count(self, "num_states", 1)
@@ -102,7 +104,7 @@ class HiddenMarkov(Model):
         )
 
     def _domains(self, x: MarkovParams) -> MarkovParams:
-        chain = (Probabilities(part != 0) for part in x[:2])
+        chain = (Probabilities.around(part) for part in x[:2])
         return MarkovParams(*chain, self._family.domains(x.emission))  # type: ignore[call-arg]
 
     def _check_data_shapes(self) -> None:

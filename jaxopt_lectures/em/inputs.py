@@ -19,7 +19,7 @@ def as_array(name: str, given: Any) -> Any:
         return Each(as_array(name, given.value))
     if not isinstance(given, jax.Array | jax.ShapeDtypeStruct):
         try:
-            given = as_data(np.asarray(given))
+            given = as_data(given if np.ma.isMaskedArray(given) else np.asarray(given))
         except ValueError as error:
             raise ValueError(f"`{name}` must be one array, with rows of equal length.") from error
     if not any(jnp.issubdtype(given.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):

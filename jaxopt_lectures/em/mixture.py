@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from dataclasses import KW_ONLY
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +58,8 @@ class GaussianMixture(Model):
     covariance_floor: Scalar = DEFAULT_FLOOR
     _has_gaps: bool | None = dataclasses.field(default=None, repr=False)
 
+    _gappy: ClassVar[str | None] = "data"
+
     def __post_init__(self) -> None:
         inputs.store_array(self, "data")
         if self.weights is not None:
@@ -100,7 +102,7 @@ class GaussianMixture(Model):
         return MixtureParams(*(Shape(shape, dtype) for shape in shapes))
 
     def _domains(self, x: MixtureParams) -> MixtureParams:
-        return MixtureParams(Probabilities(x.weights != 0), None, self._form.domain)
+        return MixtureParams(Probabilities.around(x.weights), None, self._form.domain)
 
     def _check_data_shapes(self) -> None:
         inputs.check_shape("data", self.data, (1, 2), "(points, dimensions)")

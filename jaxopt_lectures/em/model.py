@@ -29,6 +29,7 @@ class Model(Problem):
 
     _solver_name: ClassVar[str] = "EM"
     _is_model: ClassVar[bool] = True
+    _gappy: ClassVar[str | None] = None  # The field whose NaN are missing values.
     _is_slow: ClassVar[bool] = False  # Whether plain sweeps often take thousands to converge.
     # Its own M-step cannot raise the value, but rounding near a variance floor can, by up to this
     # power of ε relative to the value.
@@ -87,6 +88,11 @@ class Model(Problem):
         return by_domain(unit, self._transforms(x), x)
 
     # What follows from it.
+
+    @property
+    def _is_blank(self) -> jax.Array | bool:
+        """Whether every value is missing."""
+        return self._gappy is not None and jnp.all(jnp.isnan(getattr(self, self._gappy)))
 
     def initial(self, key: Any = None) -> PyTree:
         """A good start, which `key` varies."""

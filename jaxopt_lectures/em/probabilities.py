@@ -34,7 +34,10 @@ def largest_row(rows: jax.Array) -> jax.Array:
 def normalise_logs(logs: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Probabilities along the first axis in proportion to exp(`logs`), and the log of the sum."""
     top = largest_row(logs)
-    terms = jnp.exp(logs - top)
+    # XLA may compute `logs` twice and round it differently, which far from zero is a large gap.
+    gaps = logs - top
+    noise = lax.stop_gradient(jnp.where(gaps > -jnp.finfo(top.dtype).eps * 4 * abs(top), gaps, 0))
+    terms = jnp.exp(gaps - noise)
     total = sum_rows(terms)
     return terms / total, top + jnp.log(total)
 

@@ -11,13 +11,13 @@ from jaxopt_lectures.em import inputs
 
 
 def store_sequences(owner: Any) -> None:
-    """Keep `observations` and `lengths` as arrays. A list of unequal sequences is padded."""
+    """Keep `observations` and `lengths` as arrays. A list of arrays is one of sequences."""
     given, lengths = owner.observations, owner.lengths
     if isinstance(given, list | tuple) and all(getattr(one, "shape", ()) for one in given):
         parts = [np.asarray(inputs.as_array("observations", one)) for one in given]
+        given = parts = [part.reshape(len(part), *(part.shape[1:] or (1,))) for part in parts]
         if lengths is None and len({len(part) for part in parts}) > 1:
             lengths = [len(part) for part in parts]
-            parts = [part.reshape(len(part), *(part.shape[1:] or (1,))) for part in parts]
             given = [np.pad(part, ((0, max(lengths) - len(part)), (0, 0))) for part in parts]
     object.__setattr__(owner, "observations", inputs.as_array("observations", given))
     if lengths is not None:

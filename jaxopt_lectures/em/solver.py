@@ -16,9 +16,11 @@ from jaxopt_lectures.core.trees import select
 from jaxopt_lectures.em.domains import by_domain, growth
 from jaxopt_lectures.em.extrapolation import Trail
 from jaxopt_lectures.em.model import Model
+from jaxopt_lectures.linalg.products import max_norm
 
 _PATIENCE = 10  # Sweeps without a gain, or a quarter of the run if that is more.
 _STILL = 4  # A move of this many ε is rounding.
+_CREEP, _MOST_CREEP = 0.6, 4e-6  # A move above this power of ε, or this much, may be a drift.
 _GROWING = 1 / 3  # A positive parameter that grows by this power of ε a sweep has not arrived.
 
 
@@ -29,7 +31,8 @@ class EMState(State):
     Attributes:
         successor: Where a plain sweep leads from `x`.
         floor: The model's least variances.
-        mark, marked_at: The value after the last gain beyond rounding, and the step of it.
+        mark, marked_at, anchor: The value after the last gain beyond rounding, its step, and x.
+        first_units: What counted as a large change at the start.
         trail: What acceleration remembers.
     """
 
@@ -37,6 +40,8 @@ class EMState(State):
     floor: PyTree
     mark: jax.Array
     marked_at: jax.Array
+    anchor: jax.Array
+    first_units: jax.Array
     trail: Trail | None
 
 
@@ -77,7 +82,7 @@ class EM(Method):
             aux=None,
             status=first_that_holds(
                 (value == -jnp.inf, Status.UNBOUNDED),
-                (~finite, Status.NOT_FINITE),
+                (~finite | problem._is_blank, Status.NOT_FINITE),
                 (self.max_steps == 0, Status.MAX_STEPS),
             ),
             optimality=jnp.full_like(value, jnp.inf),
@@ -88,6 +93,8 @@ class EM(Method):
             floor=floor,
             mark=value,
             marked_at=jnp.int32(0),
+            anchor=view.ravel(x),
+            first_units=view.ravel(problem._units(x)),
             trail=Trail.blank(view.ravel(x)) if self.accelerate else None,
         )
 
@@ -119,6 +126,7 @@ class EM(Method):
             num_iterations=state.num_iterations + 1,
             mark=jnp.where(gained, value, state.mark),
             marked_at=jnp.where(gained, steps, state.marked_at),
+            anchor=jnp.where(gained, view.ravel(trial), state.anchor),
         )
         new = replace(select(accepted, moved, state), num_steps=steps, num_evals=steps + 1)
         converged = _has_settled(problem, new, view)
@@ -141,7 +149,12 @@ def _has_settled(problem: Model, state: EMState, view: FlatView) -> jax.Array:
     x, successor, units = map(view.ravel, (state.x, state.successor, problem._units(state.x)))
     rounding = _STILL * view.eps * jnp.maximum(jnp.abs(x), units)
     still = jnp.all(jnp.abs(successor - x) <= rounding)
-    idle = state.num_steps - state.marked_at >= jnp.maximum(_PATIENCE, state.num_steps // 4)
+    waited = state.num_steps - state.marked_at
+    # The value's rounding depends on the data's units, and can hide a steady drift.
+    sizes = jnp.maximum(jnp.maximum(jnp.abs(x), units), state.first_units)
+    pace, way = max_norm((successor - x) / sizes), max_norm((x - state.anchor) / sizes)
+    drifts = (pace > min(view.eps**_CREEP, _MOST_CREEP)) & (4 * way > waited * pace)
+    idle = (waited >= jnp.maximum(_PATIENCE, state.num_steps // 4)) & ~drifts
     # A tiny probability can take hundreds of sweeps to grow until the value shows it.
     rises = by_domain(growth, problem._transforms(state.x), state.x, state.successor)
     return (still | idle) & jnp.all(jnp.stack(jax.tree.leaves(rises)) < view.eps**_GROWING)

@@ -40,6 +40,7 @@ class Spectrum(Model):
     covariance_floor: Scalar = DEFAULT_FLOOR
 
     _is_slow: ClassVar[bool] = True
+    _gappy: ClassVar[str | None] = "counts"
 
     def __post_init__(self) -> None:
         inputs.store_array(self, "positions")

@@ -49,6 +49,7 @@ class StateSpace(Model):
     covariance_floor: Scalar = DEFAULT_FLOOR
 
     _is_slow: ClassVar[bool] = True
+    _gappy: ClassVar[str | None] = "observations"
 
     def __post_init__(self) -> None:
         sequences.store_sequences(self)
