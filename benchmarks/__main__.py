@@ -14,6 +14,7 @@ NEEDS = {
     "programs": ["highspy", "clarabel"],
     "constrained": [],
     "em": ["sklearn", "hmmlearn"],
+    "evolution": [],
     "cutest": ["sif2jax"],
     "cutest_constrained": ["sif2jax"],
 }

@@ -1,6 +1,6 @@
 """Optimisers on JAX: a problem says what to minimise, a solver steps, and a driver runs it."""
 
-from jaxopt_lectures import em, losses, priors, rules, transforms
+from jaxopt_lectures import em, genomes, losses, priors, rules, transforms
 from jaxopt_lectures.api import curve_fit, least_squares, minimize, multistart, solve, solve_batch
 from jaxopt_lectures.conic.files.reader import read_problem
 from jaxopt_lectures.conic.interior_point import InteriorPoint
@@ -19,6 +19,10 @@ from jaxopt_lectures.core.solver import Solver
 from jaxopt_lectures.core.status import Status
 from jaxopt_lectures.drivers.chain import Chain
 from jaxopt_lectures.em.solver import EM
+from jaxopt_lectures.evolution.cmaes import CMAES
+from jaxopt_lectures.evolution.differential import DifferentialEvolution
+from jaxopt_lectures.evolution.genetic import GeneticAlgorithm
+from jaxopt_lectures.evolution.symbolic.regression import symbolic_regression
 from jaxopt_lectures.fitting.error_bars import covariance, standard_errors
 from jaxopt_lectures.fitting.gauss_newton import GaussNewton
 from jaxopt_lectures.fitting.levenberg_marquardt import LevenbergMarquardt
@@ -45,6 +49,7 @@ from jaxopt_lectures.training.proximal_gradient import ProximalGradient
 
 __all__ = [
     "BFGS",
+    "CMAES",
     "DFP",
     "EM",
     "LBFGS",
@@ -57,11 +62,13 @@ __all__ = [
     "Chain",
     "ConjugateGradient",
     "Curvature",
+    "DifferentialEvolution",
     "DoublingSearch",
     "FiniteSum",
     "FitResult",
     "FixedStep",
     "GaussNewton",
+    "GeneticAlgorithm",
     "GradientDescent",
     "InteriorPoint",
     "LeastSquares",
@@ -88,6 +95,7 @@ __all__ = [
     "curve_fit",
     "each",
     "em",
+    "genomes",
     "laplace",
     "least_squares",
     "linear_regression",
@@ -100,5 +108,6 @@ __all__ = [
     "solve",
     "solve_batch",
     "standard_errors",
+    "symbolic_regression",
     "transforms",
 ]

@@ -57,13 +57,15 @@ def solve(
             and at the end. If it returns True, the run ends `FINISHED`.
         callback_every: Call it after every so many steps instead.
     """
+    _check_key(key)
     if batch_size({"problem": problem, "x0": x0, "solver": solver, "tol": tol}) is not None:
         raise ValueError("`each` marks the inputs of a batch: call `solve_batch`, not `solve`.")
     observer = Observer.of(callback, callback_every)
     task = _task(problem, x0, "x0", solver, key, history, tol, max_steps, keep_state=True)
+    solved = task.solver._as_solved(task.problem)
     if observer is not None:
-        return differentiable(task.problem, run_observed(constant(task), observer))
-    return differentiable(task.problem, run_stages(constant(task), run_single, batched=False))
+        return differentiable(solved, run_observed(constant(task), observer))
+    return differentiable(solved, run_stages(constant(task), run_single, batched=False))
 
 
 def minimize(
@@ -163,11 +165,12 @@ def multistart(
     Returns:
         The best run, with the whole batch as `runs` and its place there as `best_index`.
     """
+    _check_key(keywords.get("key"))
     if isinstance(starts, numbers.Integral):
         _check_problem(problem)
         # `_batch` splits the key, so the starts get one from outside that family.
         key = jax.tree.map(lambda key: jax.random.fold_in(key, 2**31 - 1), keywords.get("key"))
-        starts = problem.own_starts(check_count("starts", starts, 1), key)
+        starts = _own_starts(problem, solver, check_count("starts", starts, 1), key)
     return best_run(*_batch(problem, each(starts), "starts", solver, **keywords))
 
 
@@ -188,6 +191,7 @@ def _batch(
     callback_every: int | None = None,
 ) -> tuple[Problem, Result]:
     """The staged problem, and its runs, which have no derivatives yet."""
+    _check_key(key)
     lanes = None if lanes is None else check_count("lanes", lanes, 1)
     threads = None if threads is None else check_count("threads", threads, 1)
     observer = Observer.of(callback, callback_every)
@@ -199,12 +203,15 @@ def _batch(
             f"Nothing differs between the solves: wrap `{x0_name}`, or a part of `problem` or "
             "`solver`, in `each`."
         )
+    if key is None and getattr(solver, "_is_random", False):
+        key = jax.random.key(0)
     keys = None if key is None else Each(jax.random.split(key, size))
     task = _task(problem, x0, x0_name, solver, keys, history, tol, max_steps, keep_state)
+    solved = task.solver._as_solved(task.problem)
     if observer is not None:
-        return task.problem, run_observed(constant(task), observer, size, threads)
+        return solved, run_observed(constant(task), observer, size, threads)
     run = functools.partial(run_batch, size=size, lanes=lanes, threads=threads)
-    return task.problem, run_stages(constant(task), run, batched=True)
+    return solved, run_stages(constant(task), run, batched=True)
 
 
 def _task(
@@ -219,12 +226,16 @@ def _task(
     keep_state: bool,
 ) -> Task:
     _check_problem(problem)
+    if isinstance(x0, Solver):
+        raise TypeError(f"`{x0_name}` is a solver. Pass it third, or as `solver=`.")
     if x0 is None:
-        x0 = problem.own_starts(None, key)
+        x0 = _own_starts(problem, solver, None, key)
     if history not in (False, True, "x"):
         raise ValueError(f'`history` must be False, True or "x", got {history!r}.')
-    shapes = start_shapes(one_solve(x0), x0_name)
-    problem.check_start(x0, x0_name)
+    shapes_of = solver._start_shapes if isinstance(solver, Solver) else start_shapes
+    shapes = shapes_of(one_solve(x0), x0_name)
+    if x0 is not None:
+        problem.check_start(x0, x0_name)
     solver = _choose_solver(solver, problem, shapes, tol=tol, max_steps=max_steps)
     return Task(
         problem=problem.staged(shapes, solver._batch_sizes),
@@ -234,6 +245,17 @@ def _task(
         history=Static(history),
         keep_state=Static(bool(keep_state)),
     )
+
+
+def _own_starts(problem: Problem, solver: Solver | None, count: int | None, key: Any) -> PyTree:
+    if isinstance(solver, Solver):
+        return solver._own_starts(problem, count, key)
+    return problem.own_starts(count, key)
+
+
+def _check_key(key: Any) -> None:
+    if isinstance(key, numbers.Number):
+        raise TypeError(f"`key` must be a random key, such as `jax.random.key({key})`; got {key}.")
 
 
 def _check_problem(problem: Any) -> None:

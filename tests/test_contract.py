@@ -64,6 +64,9 @@ class Entry(NamedTuple):
     exempt: tuple[str, ...] = ()  # Tests that do not apply.
     descends: bool = True  # Whether the value never rises.
     has_function: bool = True  # Whether its problem has a function, with an aux, and a start.
+    has_gradient: bool = True  # Without one, x is only as accurate as the root of the value.
+    ending: Status = Status.CONVERGED
+    for_size: Callable = lambda size: {}  # Options that depend on the number of variables.
 
 
 def chain(max_steps=10_000, **options):
@@ -82,6 +85,19 @@ _OF_FUNCTIONS = (
     "test_a_start_at_the_minimiser_stays",
     "test_bounds",
 )
+# A search goes on from a NaN, and a kink is a minimum like any other.
+_OF_GRADIENTS = ("test_tol_and_max_steps", "test_not_finite_at_the_start", _OWN_STEPS[1])
+_OF_CONVERGENCE = (
+    *_OF_FUNCTIONS,
+    *_OWN_STEPS,
+    "test_not_finite_at_the_start",
+    "test_solve_under_jit_and_vmap_with_a_bad_lane",
+)
+
+
+def reals(size):
+    return {"genome": jl.genomes.Reals(-3, np.full(size, 3, np.float64 if size == 2 else "f"))}
+
 
 SOLVERS = {
     "GradientDescent": Entry(jl.GradientDescent),
@@ -109,6 +125,16 @@ SOLVERS = {
     "QuadraticPenalty": Entry(jl.QuadraticPenalty),
     "InteriorPoint": Entry(jl.InteriorPoint, as_program, _OF_FUNCTIONS, False, has_function=False),
     "EM": Entry(jl.EM, as_model, _OF_FUNCTIONS, has_function=False),
+    "CMAES": Entry(jl.CMAES, exempt=_OF_GRADIENTS, has_gradient=False),
+    "DifferentialEvolution": Entry(
+        jl.DifferentialEvolution, exempt=_OF_GRADIENTS, has_gradient=False
+    ),
+    "GeneticAlgorithm": Entry(
+        functools.partial(jl.GeneticAlgorithm, **reals(2)),
+        exempt=_OF_CONVERGENCE,
+        ending=Status.FINISHED,
+        for_size=reals,
+    ),
 }
 # The others share all but a formula with one of these, so without `--all` they get only `_ALWAYS`.
 _IN_FULL = (
@@ -119,6 +145,7 @@ _IN_FULL = (
     "LevenbergMarquardt",
     "InteriorPoint",
     "EM",
+    "CMAES",
 )
 _ALWAYS = (
     "test_result_describes_its_point",
@@ -166,8 +193,9 @@ def test_every_exported_solver_is_here():
 def test_result_describes_its_point(entry):
     problem = entry.pose(valley, 1.5, 1.0)
     result = jl.solve(problem, START, entry.make())
-    assert_solved(result, [1.5, 2.25])
-    assert result.success and result.message.startswith("Converged")
+    assert_status(result, entry.ending)
+    assert_close(result.x, np.array([1.5, 2.25]))
+    assert result.success and result.message.startswith(entry.ending.name.title())
     assert result.status.dtype == jnp.int32
     assert_close(result.value, problem.value(result.x), 1e-15 if entry.has_function else 1e-13)
     assert_close(result.aux, {"sum": 3.75} if entry.has_function else None)
@@ -231,7 +259,9 @@ def test_solve_under_jit_and_vmap_with_a_bad_lane(entry):
 
     result = solve(jnp.array([1.0, jnp.nan, -0.5]))
     assert result.status.tolist() == [Status.CONVERGED, Status.NOT_FINITE, Status.CONVERGED]
-    assert_close(result.x, np.array([[1, 1], START, [-0.5, 0.25]]))
+    assert_close(
+        result.x, np.array([[1, 1], START, [-0.5, 0.25]]), 1e-7 if entry.has_gradient else 1e-5
+    )
     assert np.all(result.optimality[::2] <= 1e-10)
 
 
@@ -247,9 +277,10 @@ def test_scan_over_steps_matches_solve_and_then_changes_nothing(entry):
         return lax.scan(step, solver.init(problem, START), length=2 * int(result.num_steps) + 50)
 
     last, path = by_hand(problem, solver)
-    assert_solved(last, result.x)
+    assert_status(last, entry.ending)
+    assert_close(last.x, result.x)
     first_finished = jax.tree.map(lambda leaf: leaf[last.num_steps - 1], path)
-    assert first_finished.status == Status.CONVERGED
+    assert first_finished.status == entry.ending
     jax.tree.map(np.testing.assert_array_equal, first_finished, last)
     assert np.all(np.diff(path.value) <= 1e-14) or not entry.descends
 
@@ -321,7 +352,10 @@ def test_bounds(entry, lower, upper, x, gradient):
     result = jl.solve(
         dataclasses.replace(problem, bounds=jl.Bounds(lower, upper)), START, entry.make()
     )
-    assert_solved(result, x)
+    assert_solved(result, x, 1e-7 if entry.has_gradient else 1e-6)
+    if not entry.has_gradient:
+        assert result.multipliers.lower is None
+        return
     assert_close(result.multipliers.lower, np.maximum(gradient, 0))
     assert_close(result.multipliers.upper, np.maximum(-gradient, 0))
 
@@ -333,7 +367,7 @@ def test_lowers_for_cuda_and_stays_on_the_device(entry):
         problem = entry.pose(offsets, jnp.ones(size, jnp.float32))
         if hasattr(problem, "bounds"):
             problem = dataclasses.replace(problem, bounds=jl.Bounds(0, 2))
-        return jl.multistart(problem, starts, entry.make(), lanes=4).x
+        return jl.multistart(problem, starts, entry.make(**entry.for_size(size)), lanes=4).x
 
     starts = jax.ShapeDtypeStruct((10, size), jnp.float32)
     text = jax.export.export(jax.jit(solve), platforms=["cuda"])(starts).mlir_module()

@@ -137,3 +137,20 @@ def test_the_fused_map_beats_the_plain_mean(tmp_path, quick_compilation):
 
 def test_the_fitted_lines_lie_within_their_error_bars(tmp_path, quick_compilation):
     assert drawn("fitted_spectrum", tmp_path) < 3.5
+
+
+@pytest.mark.parametrize(
+    ("task", "best"),
+    {
+        "knapsack": -309,
+        "circles": -(0.5**0.5),
+        "tour": 20,
+        "keypad": 0,
+        "network": 9,
+        "kepler": 0.005,
+        "larger": 0,
+        "circuit": 9,
+    }.items(),
+)
+def test_each_genome_solves_its_task(task, best, quick_compilation):
+    assert example("genomes")(task)[task] == pytest.approx(best, abs=2e-3)

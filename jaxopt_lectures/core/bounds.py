@@ -30,8 +30,8 @@ class Bounds:
 
     def per_leaf(self, x: PyTree) -> list[tuple[Any, Any]]:
         """The lower and upper bound of each leaf of `x`. Raises if they do not suit it."""
-        lowers = _spread(self.lower, x, -np.inf, "bounds.lower")
-        uppers = _spread(self.upper, x, np.inf, "bounds.upper")
+        lowers = spread_over(self.lower, x, -np.inf, "bounds.lower")
+        uppers = spread_over(self.upper, x, np.inf, "bounds.upper")
         paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(x)]
         for path, lower, upper, leaf in zip(paths, lowers, uppers, jax.tree.leaves(x), strict=True):
             _check_order(path, lower, upper, leaf.shape)
@@ -90,7 +90,7 @@ def _sum_of_prefixes(a: PyTree, b: PyTree) -> PyTree:
     return jax.tree.map(_sum_of_prefixes, a, b, is_leaf=lambda node: node is not a)
 
 
-def _spread(bound: PyTree, x: PyTree, missing: float, where: str) -> list[Any]:
+def spread_over(bound: PyTree, x: PyTree, missing: float, where: str) -> list[Any]:
     """One bound for each leaf of `x`: a number, an array, or an `Each` of arrays."""
     if jax.tree_util.all_leaves([x]):
         return [_for_leaf(bound, x, missing, where)]
@@ -114,7 +114,7 @@ def _spread(bound: PyTree, x: PyTree, missing: float, where: str) -> list[Any]:
     return [
         leaf
         for part, (path, child) in zip(parts, children, strict=True)
-        for leaf in _spread(part, child, missing, where + jax.tree_util.keystr(path))
+        for leaf in spread_over(part, child, missing, where + jax.tree_util.keystr(path))
     ]
 
 

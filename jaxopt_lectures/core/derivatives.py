@@ -10,6 +10,7 @@ from jaxopt_lectures.core.box import Box
 from jaxopt_lectures.core.chart import Chart
 from jaxopt_lectures.core.flat import FlatView
 from jaxopt_lectures.core.linear_map import linear_map
+from jaxopt_lectures.core.options import check_floating
 from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.linalg.products import matrix_of
 
@@ -136,6 +137,7 @@ def soft_threshold(vector: jax.Array, threshold: jax.Array) -> jax.Array:
 def _keeping_output(term: "Term") -> Callable[[PyTree], tuple[jax.Array, Any]]:
     def function(point: PyTree) -> tuple[jax.Array, Any]:
         value, aux = term(point)
+        check_floating("fun", value)
         return value, (value, aux)
 
     return function

@@ -55,16 +55,21 @@ class FunctionProblem(Problem):
     autodiff: Literal["auto", "reverse", "forward"] = "auto"
 
     _function_name: ClassVar[str]
+    _may_be_outside: ClassVar[bool] = False  # Whether None may stand for the function.
 
     def __post_init__(self) -> None:
         function, args = self._function_and_args()
-        if not callable(function):
+        if not (callable(function) or (function is None and self._may_be_outside)):
             raise TypeError(f"`{self._function_name}` must be a function, got {function!r}.")
         for name in ("eq", "ineq"):
             if not ((given := getattr(self, name)) is None or callable(given)):
                 raise TypeError(
                     f"`{name}` must be one function, which may return many rows; got {given!r}."
                 )
+        if function is None and (self.prior is not None or self.has_aux):
+            raise ValueError(
+                "Without a function there is no `prior` or aux: you `tell` the values."
+            )
         check_choice("autodiff", self.autodiff, ("auto", "reverse", "forward"))
         check_prefix("prior", self.prior, Prior)
         check_prefix("transform", self.transform, Transform)
@@ -89,6 +94,18 @@ class FunctionProblem(Problem):
     @property
     def _is_constrained(self) -> bool:
         return self.eq is not None or self.ineq is not None
+
+    @property
+    def _has_function(self) -> bool:
+        return self._function_and_args()[0] is not None
+
+    def _check_has_function(self) -> None:
+        if not self._has_function:
+            raise TypeError(
+                "`fun` must be a function, got None. That stands for one outside JAX, and works "
+                "only with `ask` and `tell` of `CMAES`, `DifferentialEvolution` and "
+                "`GeneticAlgorithm`."
+            )
 
     def _with_prior(self, cost: Term) -> Term:
         def term(x: PyTree) -> tuple[jax.Array, PyTree]:
@@ -115,6 +132,7 @@ class FunctionProblem(Problem):
 
     def _call(self, x: PyTree, key: jax.Array | None, *data: PyTree) -> tuple[PyTree, PyTree]:
         """The function's output and its aux."""
+        self._check_has_function()
         function, args = self._function_and_args()
         output = function(x, *data, *args, **self._keywords(key))
         if not self.has_aux:
@@ -138,6 +156,7 @@ class FunctionProblem(Problem):
         return {name: stage(f, x, *args) for name, f in functions.items() if f is not None}
 
     def _staged_function(self, x: PyTree, batch_sizes: BatchSizes) -> Callable[..., Any]:
+        self._check_has_function()
         function, args = self._function_and_args()
         return stage(function, x, *args, **self._keywords(None))
 

@@ -48,6 +48,13 @@ def store_number(owner: Any, name: str, low: float, *, low_allowed: bool = False
     object.__setattr__(owner, name, float(value) if isinstance(value, int) else value)
 
 
+def store_fraction(owner: Any, name: str) -> None:
+    """Likewise for a number from 0 to 1, both included."""
+    store_number(owner, name, 0, low_allowed=True)
+    if is_known(value := getattr(owner, name)) and np.any(value > 1):
+        raise ValueError(f"`{name}` is a fraction, and must be at most 1; got {value}.")
+
+
 def store_setting(owner: Any, name: str) -> None:
     """Keep the field `name`, a number or an array or a list of numbers, as a float or an array."""
     value = tables_as_arrays(getattr(owner, name))
@@ -88,6 +95,12 @@ def check_scalars(name: str, options: Any) -> None:
                 f"`{name}{jax.tree_util.keystr(path)}` must be a scalar, got shape "
                 f"{np.shape(leaf)}. For one value per solve, use `solve_batch` with `each`."
             )
+
+
+def check_floating(name: str, value: jax.Array) -> None:
+    """Require the output of the function `name` to be a real float."""
+    if not jax.dtypes.issubdtype(value.dtype, np.floating):
+        raise TypeError(f"`{name}` must return a real floating-point scalar, got {value.dtype}.")
 
 
 def check_dense_size(who: str, x: jax.Array, name: str = "x0", instead: str = "") -> None:

@@ -2,12 +2,13 @@
 
 import abc
 from dataclasses import KW_ONLY, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxopt_lectures.core.flat import start_shapes
 from jaxopt_lectures.core.options import store_count, store_number
 from jaxopt_lectures.core.problem import BatchSizes, Multipliers
 from jaxopt_lectures.core.records import PyTree, Scalar, record, spec
@@ -54,6 +55,8 @@ class Solver(abc.ABC):
 
     max_steps: int
 
+    _is_random: ClassVar[bool] = False  # Whether it draws numbers even when given no key.
+
     @abc.abstractmethod
     def init(self, problem: Any, x0: PyTree, key: jax.Array | None = None) -> Any:
         """The state at `x0`. Raises if the problem, the start or an option is unusable."""
@@ -61,6 +64,18 @@ class Solver(abc.ABC):
     @abc.abstractmethod
     def _advance(self, problem: Any, state: Any) -> Any:
         """One step from a state that is still running."""
+
+    def _own_starts(self, problem: Any, count: int | None, key: Any) -> PyTree:
+        """See `Problem.own_starts`. None leaves the start to `init`."""
+        return problem.own_starts(count, key)
+
+    def _start_shapes(self, x0: PyTree, name: str) -> PyTree:
+        """The shapes and dtypes of its points."""
+        return start_shapes(x0, name)
+
+    def _as_solved(self, problem: Any) -> Any:
+        """The problem whose optimality conditions its results meet."""
+        return problem
 
     def _multipliers(self, problem: Any, state: Any) -> Multipliers:
         """The Lagrange multipliers at `state.x`."""

@@ -27,7 +27,8 @@ def starts_within(problem: "FunctionProblem", count: int | None, key: jax.Array 
         raise ValueError(f"{needed}: the `bounds` differ between the solves.")
     shapes = bounds.shapes()
     try:
-        problem.staged(shapes)
+        if problem._has_function:
+            problem.staged(shapes)
     except (TypeError, IndexError) as error:
         if getattr(shapes, "shape", None) != ():
             raise

@@ -26,6 +26,7 @@ class Stationarity(Conditions):
         surface = self._surface = Surface(problem, near.x)
         z = self._z = surface.vector(near.x)
         self._held, self._bounded = None, problem.bounds is not None
+        self._has_multipliers = near.multipliers.lower is not None
         if (box := surface.box) is None:
             return
         self._held, self._rest = surface.idle(z), constant(z)
@@ -35,8 +36,7 @@ class Stationarity(Conditions):
         if surface.kinks is not None:
             self._held |= (z == 0) & (surface.kinks > 0)
         if self._bounded:
-            self._below = surface.view.ravel(near.multipliers.lower) > 0
-            self._above = surface.view.ravel(near.multipliers.upper) > 0
+            self._below, self._above = _leaning(surface, near)
             self._held |= self._below | self._above
             self._rest = jnp.where(self._below | box.fixed, box.lower, self._rest)
             self._rest = jnp.where(self._above, box.upper, self._rest)
@@ -60,13 +60,27 @@ class Stationarity(Conditions):
         x = surface.parameters(z)
         value, aux = surface.problem.evaluate(x)
         multipliers = Multipliers()
-        if self._bounded:
+        if self._has_multipliers:
             gradient = surface.least_subgradient(z, surface.gradient(z))
             multipliers = Multipliers(
                 lower=surface.view.unravel(jnp.where(self._below, gradient, 0)),
                 upper=surface.view.unravel(jnp.where(self._above, -gradient, 0)),
             )
         return Solution(x=x, value=value, aux=aux, multipliers=multipliers)
+
+
+def _leaning(surface: Surface, near: Solution) -> tuple[jax.Array, jax.Array]:
+    """Which entries the lower and the upper bounds hold."""
+    sides = (near.multipliers.lower, near.multipliers.upper)
+    if sides[0] is not None:
+        return surface.view.ravel(sides[0]) > 0, surface.view.ravel(sides[1]) > 0
+    # A search without derivatives has no multipliers, and comes only close to a bound.
+    z, box = surface.vector(constant(near.x)), surface.box
+    assert box is not None
+    gradient = constant(surface.gradient(z))
+    close = surface.view.eps**0.5 * (jnp.abs(z) + jnp.minimum(box.upper - box.lower, 1))
+    leans = (box.room(z, -gradient) <= 16 * close) & (surface.slope(z) == 0)
+    return leans & (gradient > 0), leans & (gradient < 0)
 
 
 class FitStationarity(Stationarity):

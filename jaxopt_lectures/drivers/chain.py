@@ -63,6 +63,19 @@ class Chain(Solver):
     def _batch_sizes(self) -> BatchSizes:
         return tuple(size for stage in self.stages for size in stage._batch_sizes)
 
+    @property
+    def _is_random(self) -> bool:  # type: ignore[override]
+        return any(stage._is_random for stage in self.stages)
+
+    def _own_starts(self, problem: Any, count: int | None, key: Any) -> PyTree:
+        return self.stages[0]._own_starts(problem, count, key)
+
+    def _start_shapes(self, x0: PyTree, name: str) -> PyTree:
+        return self.stages[0]._start_shapes(x0, name)
+
+    def _as_solved(self, problem: Any) -> Any:
+        return self.stages[-1]._as_solved(problem)
+
     def init(self, problem: Any, x0: PyTree, key: jax.Array | None = None) -> ChainState:
         first = self.stages[0].init(problem, x0, _stage_key(key, 0))
         later = [
@@ -82,9 +95,18 @@ class Chain(Solver):
         )
 
     def _multipliers(self, problem: Any, state: ChainState) -> Multipliers:
-        return self._in_present_stage(
-            state, lambda index, stage: stage._multipliers(problem, state.states[index])
-        )
+        def of(index: int, stage: Solver) -> Multipliers:
+            return stage._multipliers(problem, state.states[index])
+
+        # A stage without derivatives has none. NaN stands in where the last stage has them.
+        last = jax.eval_shape(lambda: of(len(self.stages) - 1, self.stages[-1]))
+        unknown = jax.tree.map(lambda leaf: leaf + jnp.nan, blank(last))
+
+        def like_last(index: int, stage: Solver) -> Multipliers:
+            found = of(index, stage)
+            return found if (found.lower is None) == (last.lower is None) else unknown
+
+        return self._in_present_stage(state, like_last)
 
     def _violation(self, problem: Any, state: ChainState) -> jax.Array:
         return self._in_present_stage(

@@ -56,7 +56,8 @@ class Footprint:
 
 def footprint(jaxpr: Jaxpr) -> Footprint:
     equations = list(_leaf_equations(jaxpr))
-    largest = max(_entries(var) for eqn in equations for var in (*eqn.invars, *eqn.outvars))
+    sizes = (_entries(var) for eqn in equations for var in (*eqn.invars, *eqn.outvars))
+    largest = max(1, max(sizes, default=1))
     return Footprint(
         largest=largest,
         fits_kernel=largest < _LIBRARY_SIZE and all(map(_is_safe, equations)),
@@ -128,15 +129,20 @@ def tight_scan(
     needs = footprint(jax.make_jaxpr(scan)(shared, start, rows).jaxpr)
     if not needs.fits_kernel or max(leaf.size for leaf in jax.tree.leaves(rows)) < _LIBRARY_SIZE:
         return scan(shared, start, rows)
+    return fused(scan, scan)(shared, start, rows)
+
+
+def fused(function: Callable[..., Any], for_derivatives: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, as one kernel on a CPU. It must need no library, and close over no array."""
 
     @jax.custom_jvp
-    def fused(*operands: Any) -> Any:
+    def call(*operands: Any) -> Any:
         return lax.platform_dependent(
-            *operands, cpu=functools.partial(as_one_kernel, scan), default=scan
+            *operands, cpu=functools.partial(as_one_kernel, function), default=function
         )
 
-    fused.defjvp(functools.partial(jax.jvp, scan))
-    return fused(shared, start, rows)
+    call.defjvp(functools.partial(jax.jvp, for_derivatives))
+    return call
 
 
 def _reads_all(parameters: tuple[jax.Array, ...]) -> jax.Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_lectures.core.each import one_solve, split
+from jaxopt_lectures.core.each import Each, one_solve, split
 from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.core.result import Result
 from jaxopt_lectures.core.solver import is_running
@@ -16,7 +16,8 @@ from jaxopt_lectures.core.trees import blank, get_row, select, set_row
 from jaxopt_lectures.drivers.kernel import footprint
 from jaxopt_lectures.drivers.loop import Progress, Task, run
 
-_ENTRIES_AT_ONCE = 2**22  # In the largest array of `map_each`.
+_ENTRIES_AT_ONCE = 2**22  # In the largest array of `map_rows`; on an accelerator 16 times that.
+_CPU_LANES = 2048  # More would fall out of the cache.
 
 
 def one_by_one(task: Task, count: jax.Array, room: int, solve: Callable[[Task], Result]) -> Result:
@@ -33,11 +34,18 @@ def one_by_one(task: Task, count: jax.Array, room: int, solve: Callable[[Task], 
 def map_each(batch: PyTree, _count: Any, function: Callable[[Any], PyTree]) -> PyTree:
     """`function` of every solve's part of `batch`, for work that takes each the same time."""
     rows, fill = split(batch)
-    lanes = _ENTRIES_AT_ONCE // footprint(jax.make_jaxpr(function)(one_solve(batch)).jaxpr).largest
+    return map_rows(lambda row: function(fill(row)), rows)
+
+
+def map_rows(function: Callable[[Any], PyTree], rows: PyTree) -> PyTree:
+    """`vmap`, in bounded memory."""
+    needs = footprint(jax.make_jaxpr(function)(one_solve(Each(rows))).jaxpr)
+    lanes = _ENTRIES_AT_ONCE // needs.largest
+    lanes = min(lanes, _CPU_LANES) if jax.default_backend() == "cpu" else 16 * lanes
     if lanes >= len(jax.tree.leaves(rows)[0]):
-        return jax.vmap(lambda row: function(fill(row)))(rows)
+        return jax.vmap(function)(rows)
     # Reverse mode recomputes each part, and so need not store them all.
-    return lax.map(jax.checkpoint(lambda row: function(fill(row))), rows, batch_size=max(lanes, 1))
+    return lax.map(jax.checkpoint(function), rows, batch_size=max(lanes, 1))
 
 
 def abreast(task: Task, count: jax.Array, room: int, width: int, stride: int) -> Result:

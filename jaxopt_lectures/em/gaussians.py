@@ -135,8 +135,8 @@ def _squared_length(whitener: jax.Array, offsets: jax.Array) -> jax.Array:
     rows = list(offsets)
     if diagonal:
         return sum((whitener[i] * rows[i]) ** 2 for i in range(size))  # type: ignore[return-value]
-    whitened: list[Any] = [sum(whitener[i, j] * rows[j] for j in range(i + 1)) for i in range(size)]
-    return sum(row**2 for row in whitened)
+    parts: Any = [sum(whitener[i, j] * rows[j] for j in range(i + 1)) for i in range(size)]
+    return sum(part**2 for part in parts)  # type: ignore[return-value]
 
 
 def _moments(

@@ -1,5 +1,6 @@
 """Symmetric positive definite matrices: linear systems, factors and determinants."""
 
+import functools
 from typing import Any
 
 import jax
@@ -55,6 +56,13 @@ def divide(rows: jax.Array, matrix: jax.Array) -> jax.Array:
     rounding = 4 * len(matrix) * jnp.finfo(matrix.dtype).eps * variances
     whitener = cholesky(matrix + jnp.diag(jnp.where(variances == 0, 1, rounding)))[1]
     return matmul(matmul(rows, whitener.T), whitener)
+
+
+def solve_lower(lower: jax.Array, rhs: jax.Array) -> jax.Array:
+    """L⁻¹B for a lower triangular L."""
+    return library_call(
+        functools.partial(jax.scipy.linalg.solve_triangular, lower=True), lower, rhs
+    )
 
 
 def log_determinant(lower: jax.Array) -> jax.Array:

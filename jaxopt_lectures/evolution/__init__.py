@@ -1,0 +1,1 @@
+"""Methods that keep a population, and need no derivatives."""

@@ -1,0 +1,45 @@
+"""The best of a discrete set stays the best when the problem changes a little."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lectures.core.problem import BatchSizes, Conditions, Multipliers, Problem, Solution
+from jaxopt_lectures.core.records import PyTree, spec
+from jaxopt_lectures.evolution.scoring import evaluate
+
+
+@spec
+class Choice(Problem):
+    """`problem` over a discrete set: x has no derivative, and the value has that at x."""
+
+    problem: Any
+
+    def evaluate(self, x: PyTree) -> tuple[jax.Array, PyTree]:
+        return evaluate(self.problem, x, None)
+
+    def staged(self, x: PyTree, batch_sizes: BatchSizes = (None,)) -> Self:
+        return self
+
+    def conditions(self, near: Solution) -> Conditions:
+        return _Held(self, jax.lax.stop_gradient(near.x))
+
+    def own_starts(self, count: int | None, key: jax.Array | None) -> PyTree:
+        return self.problem.own_starts(count, key)
+
+
+class _Held(Conditions):
+    def __init__(self, problem: Choice, x: PyTree) -> None:
+        self._problem, self._x = problem, x
+
+    @property
+    def unknowns(self) -> jax.Array:
+        return jnp.zeros(1)
+
+    def residual(self, z: jax.Array) -> jax.Array:
+        return z
+
+    def solution(self, z: jax.Array) -> Solution:
+        value, aux = self._problem.evaluate(self._x)
+        return Solution(x=self._x, value=value, aux=aux, multipliers=Multipliers())

@@ -1,0 +1,51 @@
+"""What symbolic regression returns."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lectures.evolution.genomes import terms
+from jaxopt_lectures.evolution.genomes.operators import as_columns
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    """An expression in the inputs. `error` is its mean squared error on the data."""
+
+    error: float
+    _term: terms.Term = dataclasses.field(repr=False)
+    _names: Sequence[str] = dataclasses.field(repr=False)
+
+    @property
+    def formula(self) -> str:
+        """Text that SymPy parses, and that computes what `predict` does."""
+        return terms.text(self._term, self._names)
+
+    @property
+    def size(self) -> int:
+        """How many operators, variables and numbers it holds."""
+        return terms.size(self._term)
+
+    def predict(self, X: Any) -> jax.Array:
+        """Its value at each row of `X`. It works under `jit` and `grad`."""
+        columns = as_columns(X, len(self._names))
+        return jnp.broadcast_to(terms.compute(self._term, columns, jnp), columns.shape[1:])
+
+    def __repr__(self) -> str:
+        return f"{self.formula}  (size {self.size}, mean squared error {self.error:.3g})"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class SymbolicFit(Formula):
+    """The formula that best balances error against size.
+
+    Attributes:
+        front: The best formulas by rising size and falling error.
+        num_generations: How many the search took.
+    """
+
+    front: tuple[Formula, ...]
+    num_generations: int

@@ -1,0 +1,95 @@
+"""Symbolic regression: checks and scales the data, searches, and writes up the front."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_lectures.core.options import check_count
+from jaxopt_lectures.core.trees import is_traced
+from jaxopt_lectures.evolution.genomes import terms
+from jaxopt_lectures.evolution.genomes.tree import Expression, Tree
+from jaxopt_lectures.evolution.symbolic.formula import SymbolicFit
+from jaxopt_lectures.evolution.symbolic.referee import Referee
+from jaxopt_lectures.evolution.symbolic.search import search
+from jaxopt_lectures.evolution.symbolic.views import PLAIN, views_of
+
+USUAL_OPERATORS = ("+", "-", "*", "/", "square", "sqrt", "exp", "log", "sin", "cos")
+_MOST_POINTS = 512  # The search sees a random part of more.
+
+
+def symbolic_regression(
+    X: Any,
+    y: Any,
+    *,
+    key: jax.Array,
+    population: int = 2000,
+    generations: int = 700,
+    operators: Sequence[str] = USUAL_OPERATORS,
+    names: Sequence[str] | None = None,
+    max_size: int = 31,
+) -> SymbolicFit:
+    """Find a short formula for `y` in the columns of `X`, by genetic programming.
+
+    Args:
+        X: A row for each point; or with one variable, a vector.
+        y: A number for each point.
+        key: The same key gives the same formula.
+        population: The trees in a generation.
+        generations: The most that it runs. It ends soon after a formula is exact.
+        operators: Their names, as for `jl.genomes.Tree`. The result may also be scaled and offset.
+        names: Those of the columns, by default x0, x1 and so on.
+        max_size: The most nodes in a tree.
+    """
+    X, y = _checked(X, y)
+    population, generations = (
+        check_count("population", population, 2),
+        check_count("generations", generations, 1),
+    )
+    genome = Tree(X.shape[1], operators, max_size=max_size)
+    referee = Referee(X, y, Tree(X.shape[1], names=names).names or ())
+    # Constants are found among numbers near one, so columns are scaled by powers of a thousand.
+    typical = np.sqrt(np.mean(X**2, axis=0))
+    units = 1000.0 ** -np.trunc(np.log10(np.where(typical > 0, typical, 1)) / 3)
+    rows = np.random.default_rng(0).permutation(len(y))[:_MOST_POINTS]
+    drafts, done = referee.drafts(("c", 0.0), PLAIN), 0
+    if views := views_of(y, rows, genome.operators):
+        targets = [jnp.asarray(view.target(y[rows])) for view in views]
+        inputs = jnp.asarray(X[rows] * units)
+        fronts, done = search(genome, inputs, targets, key, population, generations)
+        for view, front in zip(views, fronts, strict=True):
+            lowest = np.minimum.accumulate([np.inf, *front.errors[:-1]])
+            for size in np.flatnonzero(front.errors < lowest):
+                term = genome._term(Expression(*(leaf[size] for leaf in front.trees)))
+                drafts += referee.drafts(_in_units(term, units), view)
+    formulas = referee.front(drafts)
+    best = referee.best(formulas, len(rows))
+    return SymbolicFit(best.error, best._term, best._names, formulas, done)
+
+
+def _in_units(term: terms.Term, units: np.ndarray) -> terms.Term:
+    if not terms.is_leaf(term):
+        return (term[0], *(_in_units(part, units) for part in term[1:]))
+    scaled = term[0] == "x" and units[term[1]] != 1
+    return ("*", ("c", float(units[term[1]])), term) if scaled else term
+
+
+def _checked(X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    if is_traced((X, y)):
+        raise TypeError(
+            "`symbolic_regression` returns text, so it cannot run under `jit` or `vmap`."
+        )
+    X, y = np.asarray(X, float), np.asarray(y, float)
+    X, y = X[:, None] if X.ndim == 1 else X, y[:, 0] if y.shape[1:] == (1,) else y
+    if X.ndim != 2 or y.shape != X.shape[:1] or not X.size:
+        raise ValueError(
+            f"`X` must have a row for each number in `y`, but their shapes are {X.shape} and "
+            f"{y.shape}."
+        )
+    for name, array in (("X", X), ("y", y)):
+        if len(wrong := np.argwhere(~np.isfinite(array))):
+            place, found = wrong[0].tolist(), array[tuple(wrong[0])]
+            raise ValueError(f"`{name}` must be finite, but `{name}{place}` is {found}.")
+    return X, y

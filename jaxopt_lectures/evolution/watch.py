@@ -1,0 +1,121 @@
+"""When a continuous search has run its course, and the probes that test where it ended.
+
+A population can shrink onto a point that is no minimum. So a halt is followed by probes around
+the best point at every scale, and only if they find nothing lower has the run converged.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lectures.core.records import record
+from jaxopt_lectures.core.status import Status, first_that_holds
+from jaxopt_lectures.evolution.scoring import ranked
+
+_FLAT = 8  # A range of values of this many ε is rounding,
+_NO_EFFECT = 4  # and so is a spread of points.
+_BARREN = 3  # Generations in a row with no finite value.
+_HOPELESS = 1e-3  # A restart ends when its range is this part of its distance from the best.
+_NEAREST = 0.75  # The closest probe, as a power of ε.
+
+
+@record
+class Watch:
+    """One run, from a start or a restart.
+
+    Attributes:
+        recent: The lowest values of the last generations, the newest first.
+        first, mark: The first and the lowest mean of a generation.
+        age, idle, barren: Generations in all, since `mark` fell, and since a finite value.
+        clean: Generations since a value that was not finite.
+        varied: Whether any two values have differed.
+    """
+
+    recent: jax.Array
+    first: jax.Array
+    mark: jax.Array
+    age: jax.Array
+    idle: jax.Array
+    barren: jax.Array
+    clean: jax.Array
+    varied: jax.Array
+
+    @classmethod
+    def begin(cls, size: int, population: int, dtype: Any) -> "Watch":
+        # Hansen's (2016) window for a flat function.
+        never, zero = jnp.array(jnp.inf, dtype), jnp.int32(0)
+        window = min(10 + 30 * size // population, 100)
+        return cls(
+            recent=jnp.full(window, never),
+            first=never,
+            mark=never,
+            age=zero,
+            idle=zero,
+            barren=zero,
+            clean=zero + window,
+            varied=jnp.array(False),
+        )
+
+    def after(self, values: jax.Array) -> "Watch":
+        finite = jnp.isfinite(values)
+        lowest = jnp.min(ranked(values))
+        mean = jnp.where(jnp.any(finite), jnp.sum(values / finite.sum(), where=finite), jnp.inf)
+        return replace(
+            self,
+            recent=jnp.concatenate([lowest[None], self.recent[:-1]]),
+            first=jnp.where(self.first < jnp.inf, self.first, mean),
+            mark=jnp.minimum(self.mark, mean),
+            age=self.age + 1,
+            idle=jnp.where(mean < self.mark, 0, self.idle + 1),
+            barren=jnp.where(jnp.any(finite), 0, self.barren + 1),
+            clean=jnp.where(jnp.all(finite), self.clean + 1, 0),
+            varied=self.varied | jnp.any(ranked(values) > lowest),
+        )
+
+    def range_with(self, values: jax.Array) -> jax.Array:
+        """The range of the finite `values` and of the recent lowest ones."""
+        worst = jnp.max(values, where=jnp.isfinite(values), initial=-jnp.inf)
+        span = jnp.maximum(worst, jnp.max(self.recent)) - jnp.min(self.recent)
+        return ranked(span)
+
+    def outcome(
+        self, span: jax.Array, points: jax.Array, unit: jax.Array, eps: float, tol: Any
+    ) -> jax.Array:
+        """What a run whose values cover `span` may claim, or `RUNNING`."""
+        count, size = points.shape
+        low, high = jnp.min(points, axis=0), jnp.max(points, axis=0)
+        collapsed = jnp.all(high - low <= _NO_EFFECT * eps * (jnp.abs(high) + eps**0.5 * unit))
+        lowest = self.recent[0]
+        drop = jnp.where(lowest < jnp.inf, self.first - lowest, 0)
+        flat = (span < jnp.inf) & (
+            span <= jnp.maximum(_FLAT * eps * jnp.abs(lowest), eps**3 * drop)
+        )
+        stagnant = self.idle >= jnp.maximum(100 + int(100 * size**1.5 / count), self.age // 5)
+        reached = False if tol is None else span <= tol
+        halted = reached | flat | stagnant | (collapsed & (self.age >= len(self.recent)))
+        # Noise, or a jump in the function, leaves a range however close the points come.
+        settled = (flat | (span <= eps**0.5 * drop)) if tol is None else reached
+        return first_that_holds(
+            (self.barren >= _BARREN, Status.NOT_FINITE),
+            (halted & (self.clean < len(self.recent)), Status.NOT_FINITE),
+            (halted & settled & self.varied, Status.CONVERGED),
+            (halted, Status.STALLED),
+        )
+
+    def is_hopeless(self, span: jax.Array, best: jax.Array) -> jax.Array:
+        return span < _HOPELESS * (jnp.min(self.recent) - best)
+
+
+def probes(key: jax.Array, count: int, reach: jax.Array, eps: float) -> jax.Array:
+    """Offsets in opposite pairs, from rounding up to `reach`. Half lie along an axis."""
+    pairs, size = (count + 1) // 2, len(reach)
+    for_lengths, for_directions = jax.random.split(key)
+    place, axis = jax.random.uniform(for_lengths, (2, pairs, 1), reach.dtype)
+    lengths = eps ** (_NEAREST * (jnp.arange(pairs)[:, None] + place) / pairs)
+    chosen = (axis >= 0.5) | (jnp.arange(size) == (2 * size * axis).astype(jnp.int32))
+    offsets = (
+        reach * lengths * chosen * jax.random.normal(for_directions, (pairs, size), reach.dtype)
+    )
+    return jnp.concatenate([offsets, -offsets])[:count].astype(reach.dtype)
