@@ -18,6 +18,7 @@ from jaxopt_lectures.core.result import FitResult, MultistartResult, Result
 from jaxopt_lectures.core.solver import Solver
 from jaxopt_lectures.core.status import Status
 from jaxopt_lectures.drivers.chain import Chain
+from jaxopt_lectures.drivers.checkpoints.archive import CheckpointError
 from jaxopt_lectures.em.solver import EM
 from jaxopt_lectures.evolution.cmaes import CMAES
 from jaxopt_lectures.evolution.differential import DifferentialEvolution
@@ -60,6 +61,7 @@ __all__ = [
     "BoldDriver",
     "Bounds",
     "Chain",
+    "CheckpointError",
     "ConjugateGradient",
     "Curvature",
     "DifferentialEvolution",

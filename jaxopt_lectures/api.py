@@ -1,9 +1,9 @@
 """The entry points: they check the call, pick a default solver and hand over to the drivers."""
 
 import dataclasses
-import functools
 import numbers
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -20,15 +20,19 @@ from jaxopt_lectures.core.solver import Solver
 from jaxopt_lectures.core.trees import constant
 from jaxopt_lectures.defaults import default_solver
 from jaxopt_lectures.drivers.best import best_run
-from jaxopt_lectures.drivers.callback import Observer, run_observed
 from jaxopt_lectures.drivers.chain import run_stages
+from jaxopt_lectures.drivers.checkpoints.keeper import Keeper
+from jaxopt_lectures.drivers.devices import chosen_devices, on_any_mesh
 from jaxopt_lectures.drivers.implicit import differentiable
 from jaxopt_lectures.drivers.loop import Task
-from jaxopt_lectures.drivers.schedule import run_batch, run_single
+from jaxopt_lectures.drivers.observed import run_observed
+from jaxopt_lectures.drivers.observer import Bar, Observer
+from jaxopt_lectures.drivers.schedule import Plan, run_batch, run_single
 from jaxopt_lectures.fitting.curves import curve_problem
 from jaxopt_lectures.fitting.error_bars import error_bars
 
 
+@on_any_mesh
 def solve(
     problem: Problem,
     x0: PyTree = None,
@@ -40,6 +44,9 @@ def solve(
     max_steps: int | None = None,
     callback: Callable[[Any], Any] | None = None,
     callback_every: int | None = None,
+    progress: bool = False,
+    checkpoint: str | os.PathLike[str] | None = None,
+    devices: Sequence[Any] | None = None,
 ) -> Result:
     """Run `solver` on `problem` from `x0` to the end, in one compiled loop.
 
@@ -56,16 +63,35 @@ def solve(
         callback: Called on the host with the state: after the first step, about once a second,
             and at the end. If it returns True, the run ends `FINISHED`.
         callback_every: Call it after every so many steps instead.
+        progress: Whether to show a progress bar.
+        checkpoint: A folder to resume from, and to save to as often as a callback would be
+            called, unless that would take over a twentieth of the time.
+        devices: Those that share out a population, or a batch. By default all local ones, outside
+            `jit`; pass `jax.devices()` for several hosts, or inside `jit`.
     """
     _check_key(key)
-    if batch_size({"problem": problem, "x0": x0, "solver": solver, "tol": tol}) is not None:
+    call = {"problem": problem, "x0": x0, "solver": solver, "tol": tol}
+    if batch_size(call) is not None:
         raise ValueError("`each` marks the inputs of a batch: call `solve_batch`, not `solve`.")
-    observer = Observer.of(callback, callback_every)
+    observer = Observer.of(callback, callback_every, progress, checkpoint)
     task = _task(problem, x0, "x0", solver, key, history, tol, max_steps, keep_state=True)
-    solved = task.solver._as_solved(task.problem)
-    if observer is not None:
-        return differentiable(solved, run_observed(constant(task), observer))
-    return differentiable(solved, run_stages(constant(task), run_single, batched=False))
+    solved, chosen = task.solver._as_solved(task.problem), chosen_devices(devices, task)
+    spread = task.solver._across(chosen, devices is not None) if chosen else None
+    if spread is None and devices is not None:
+        raise ValueError(
+            "`devices` share out a batch or a population, and this solve has neither. To spread a "
+            "`FiniteSum` or an EM problem, shard its data."
+        )
+    task = constant(dataclasses.replace(task, solver=spread or task.solver))
+    if observer is None:
+        result = run_stages(task, run_single, batched=False)
+    else:
+        call |= {"key": key, "history": history, "max_steps": max_steps}
+        bar = Bar(task.solver._budget(task.problem), "step") if progress else None
+        result = run_observed(
+            task, observer, bar, _keeper(checkpoint, call), chosen if spread else ()
+        )
+    return differentiable(solved, result)
 
 
 def minimize(
@@ -121,6 +147,7 @@ def _take_fields(kind: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     return {name: keywords.pop(name) for name in names if name in keywords}
 
 
+@on_any_mesh
 def solve_batch(
     problem: Problem,
     x0: PyTree = None,
@@ -150,6 +177,7 @@ def solve_batch(
     )
 
 
+@on_any_mesh
 def multistart(
     problem: Problem, starts: PyTree, solver: Solver | None = None, **keywords: Any
 ) -> MultistartResult:
@@ -167,6 +195,7 @@ def multistart(
     """
     _check_key(keywords.get("key"))
     if isinstance(starts, numbers.Integral):
+        keywords["drawn"] = int(starts)
         _check_problem(problem)
         # `_batch` splits the key, so the starts get one from outside that family.
         key = jax.tree.map(lambda key: jax.random.fold_in(key, 2**31 - 1), keywords.get("key"))
@@ -189,29 +218,39 @@ def _batch(
     max_steps: int | None = None,
     callback: Callable[[Any], Any] | None = None,
     callback_every: int | None = None,
+    progress: bool = False,
+    checkpoint: str | os.PathLike[str] | None = None,
+    devices: Sequence[Any] | None = None,
+    drawn: int | None = None,
 ) -> tuple[Problem, Result]:
     """The staged problem, and its runs, which have no derivatives yet."""
     _check_key(key)
     lanes = None if lanes is None else check_count("lanes", lanes, 1)
     threads = None if threads is None else check_count("threads", threads, 1)
-    observer = Observer.of(callback, callback_every)
-    if observer is not None and lanes is not None:
-        raise ValueError("With a `callback` all solves keep step, so `lanes` cannot be chosen.")
-    size = batch_size({"problem": problem, x0_name: x0, "solver": solver, "tol": tol})
-    if size is None:
+    observer = Observer.of(callback, callback_every, progress, checkpoint)
+    call = {"problem": problem, x0_name: x0, "solver": solver, "tol": tol}
+    if (size := batch_size(call)) is None:
         raise ValueError(
             f"Nothing differs between the solves: wrap `{x0_name}`, or a part of `problem` or "
             "`solver`, in `each`."
         )
+    # Starts that were drawn may round differently elsewhere, so their count stands for them.
+    call |= {x0_name: drawn or x0, "key": key, "history": history, "max_steps": max_steps}
+    call["keep_state"] = keep_state
     if key is None and getattr(solver, "_is_random", False):
         key = jax.random.key(0)
     keys = None if key is None else Each(jax.random.split(key, size))
     task = _task(problem, x0, x0_name, solver, keys, history, tol, max_steps, keep_state)
     solved = task.solver._as_solved(task.problem)
-    if observer is not None:
-        return solved, run_observed(constant(task), observer, size, threads)
-    run = functools.partial(run_batch, size=size, lanes=lanes, threads=threads)
-    return solved, run_stages(constant(task), run, batched=True)
+    plan = Plan(size, lanes, threads, chosen_devices(devices, task))
+    if observer is None:
+        return solved, run_stages(constant(task), lambda one: run_batch(one, plan), batched=True)
+    bar, keeper = Bar(size, "solve") if progress else None, _keeper(checkpoint, call)
+    return solved, run_observed(constant(task), observer, bar, keeper, plan.devices, plan)
+
+
+def _keeper(folder: Any, call: dict[str, Any]) -> Keeper | None:
+    return None if folder is None else Keeper(folder, call)
 
 
 def _task(

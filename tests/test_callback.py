@@ -45,3 +45,17 @@ def test_it_can_stop_some_solves_of_a_batch():
     runs = jl.solve_batch(PROBLEM, starts, SOLVER, callback=lambda _: stop, callback_every=50)
     assert runs.status.tolist() == [Status.FINISHED, Status.CONVERGED]
     assert runs.num_steps[0] == 50
+
+
+@pytest.mark.parametrize("wrap", [lambda same: same, jax.jit], ids=["plain", "jit"])
+def test_a_bar_counts_the_steps(wrap, capfd):
+    result = wrap(lambda x: jl.solve(PROBLEM, x, SOLVER, progress=True))(START)
+    assert f"{result.num_steps}/{result.num_steps}" in capfd.readouterr().err
+
+
+def test_a_bar_counts_the_solves_and_nothing_prints_without_it(capfd):
+    starts = jl.each(np.stack([START, START]))
+    jl.solve_batch(PROBLEM, starts, SOLVER, callback=lambda _: None)
+    assert capfd.readouterr() == ("", "")
+    assert_solved(jl.solve_batch(PROBLEM, starts, SOLVER, progress=True), np.ones((2, 2)))
+    assert "2/2" in capfd.readouterr().err

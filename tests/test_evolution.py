@@ -85,7 +85,7 @@ def test_restarts_find_what_one_run_misses():
     once, often = (
         jl.multistart(problem, 8, jl.CMAES(population=8, restarts=count)).runs for count in (0, 40)
     )
-    assert np.mean(once.value < 1e-9) < 0.5 < np.mean(often.value < 1e-9)
+    assert often.value.max() < 1e-9 < once.value.max()
     assert once.success.all() and often.success.all()
 
 
@@ -251,3 +251,23 @@ def test_islands_escape_a_trap_more_often():
 def test_a_wrong_call_names_its_cause(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "method", [jl.CMAES, pytest.param(CONTINUOUS[1], marks=pytest.mark.exhaustive)]
+)
+def test_the_status_is_true_where_float32_sees_no_slope(method):
+    def solve(problem, x0):
+        return jl.multistart(problem, np.tile(np.float32(x0), (20, 1)), method(), lanes=1).runs
+
+    def misfit(x, target, unit):
+        return jnp.sum(((x - target) / unit) ** 2)
+
+    with jax.enable_x64(False):
+        far = np.float32([1, 1e9, 1e8])
+        runs = solve(jl.Objective(misfit, (far, far), bounds=jl.Bounds(0, None)), np.zeros(3))
+        assert runs.success.all() and runs.value.max() < 1e-9
+        on_bound = jl.Objective(misfit, (0 * far, far**0), bounds=jl.Bounds(0, None))
+        assert_solved(solve(on_bound, np.ones(3)), np.zeros((20, 3)), 1e-6)
+        flat = jl.Objective(misfit, (far**0, far**0), transform=jl.transforms.Positive())
+        assert_solved(solve(flat, np.full(3, 1e-8)), np.ones((20, 3)), 1e-4)

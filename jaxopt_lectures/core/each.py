@@ -44,7 +44,11 @@ def as_data(data: PyTree) -> PyTree:
             leaf = np.ma.filled(leaf * 1.0, np.nan) if np.ma.is_masked(leaf) else np.asarray(leaf)
         integers = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu"
         # Without float64, JAX would silently wrap timestamps and the like round to 32 bits.
-        wraps = integers and leaf.itemsize > 4 and np.any(np.abs(leaf) >= 2**31)
+        wraps = (
+            integers
+            and leaf.itemsize > 4
+            and max(-int(leaf.min(initial=0)), leaf.max(initial=0)) >= 2**31
+        )
         return leaf.astype(float) if wraps else leaf
 
     return jax.tree.map(convert, tables_as_arrays(data))

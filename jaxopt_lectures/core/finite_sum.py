@@ -16,6 +16,13 @@ from jaxopt_lectures.core.options import store_count
 from jaxopt_lectures.core.prefix import leaf_names
 from jaxopt_lectures.core.problem import BatchSizes
 from jaxopt_lectures.core.records import PyTree, spec
+from jaxopt_lectures.core.rows import (
+    block_of,
+    left_to_the_compiler,
+    on_device,
+    streamed_if_large,
+    stripes_for,
+)
 from jaxopt_lectures.core.staging import StagedFunction, stage
 from jaxopt_lectures.core.trees import blank
 
@@ -82,7 +89,8 @@ class FiniteSum(FunctionProblem):
         count = self._count
         entries = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(one_solve(self.data)))
         default = min(max(_BLOCK_ENTRIES // max(entries, 1), _FEWEST), _MOST)
-        return min(self.block_size or default, count)
+        stripes = stripes_for(count)
+        return min(max((self.block_size or default) // stripes, 1) * stripes, count)
 
     def _term(self, batch: PyTree, key: jax.Array | None) -> Term:
         """The value as `batch` alone estimates it."""
@@ -104,12 +112,15 @@ class FiniteSum(FunctionProblem):
 
     def _average(self, measure: Callable[[Term], T], key: jax.Array | None = None) -> T:
         count, block = self._count, self._block
-        data, key = jax.tree.map(jnp.asarray, self.data), self._keywords(key).get("key")
+        stripes, key = stripes_for(count), self._keywords(key).get("key")
+        data = jax.tree.map(on_device, left_to_the_compiler(streamed_if_large(self.data)))
         if block == count:
-            return measure(self._term(data, key))
+            return measure(self._term(jax.tree.map(lambda rows: rows[:], data), key))
 
         def share(first: Any, length: int) -> T:
-            batch = jax.tree.map(lambda rows: lax.dynamic_slice_in_dim(rows, first, length), data)
+            batch = jax.tree.map(
+                lambda rows: block_of(rows, first // stripes, length // stripes, stripes), data
+            )
             found = measure(
                 self._term(batch, None if key is None else jax.random.fold_in(key, first))
             )
@@ -132,7 +143,7 @@ class FiniteSum(FunctionProblem):
         if self.block_size is None and None not in batch_sizes:
             # That many are known to fit in memory, and need no trace of their own.
             return replace(self, block_size=batch_sizes[0]).staged(x, batch_sizes)
-        return super().staged(x, batch_sizes)
+        return replace(super().staged(x, batch_sizes), data=streamed_if_large(self.data))
 
     def _staged_function(self, x: PyTree, batch_sizes: BatchSizes) -> Callable[..., Any]:
         count, data = self._count, one_solve(self.data)

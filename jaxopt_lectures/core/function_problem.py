@@ -127,6 +127,11 @@ class FunctionProblem(Problem):
         """The number being minimised. With `has_key` and no `key`, the noise is always the same."""
         return self.evaluate(x, key)[0]
 
+    def _outputs(self, x: PyTree) -> jax.Array:
+        args = self._function_and_args()[1]
+        outputs = [self.value(x), *(f(x, *args) for f in (self.eq, self.ineq) if f is not None)]
+        return 1.0 * jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(outputs)])
+
     def _keywords(self, key: jax.Array | None) -> dict[str, jax.Array]:
         return {"key": jax.random.key(0) if key is None else key} if self.has_key else {}
 

@@ -99,6 +99,10 @@ class Problem(abc.ABC):
         """The problem as a gradient method sees it near `x`."""
         return self
 
+    def _outputs(self, x: PyTree) -> jax.Array:
+        """What its functions give at `x`, by which a checkpoint tells it from another."""
+        return 1.0 * self.value(x)[None]
+
     def value(self, x: PyTree) -> jax.Array:
         """The number being minimised."""
         return self.evaluate(x)[0]

@@ -2,7 +2,7 @@
 
 import abc
 from dataclasses import KW_ONLY, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -76,6 +76,14 @@ class Solver(abc.ABC):
     def _as_solved(self, problem: Any) -> Any:
         """The problem whose optimality conditions its results meet."""
         return problem
+
+    def _across(self, devices: tuple[Any, ...], is_wanted: bool) -> Self | None:
+        """Itself with one solve's work spread over `devices`, or None if that would not help."""
+        return None
+
+    def _signature(self, x: PyTree) -> jax.Array:
+        """What any code in it does, by which a checkpoint tells it from another."""
+        return jnp.zeros(0)
 
     def _multipliers(self, problem: Any, state: Any) -> Multipliers:
         """The Lagrange multipliers at `state.x`."""

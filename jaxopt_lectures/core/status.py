@@ -29,7 +29,8 @@ MESSAGES = {
     "variables.",
     Status.STALLED: "Stalled before the optimality conditions held. Check that the function is "
     "smooth here and its gradient right; otherwise loosen `tol`, rescale the variables or use "
-    "float64. Under `EM`, a sweep lowered the likelihood.",
+    "float64. Under `EM`, a sweep lowered the likelihood. In a search without derivatives, the "
+    "values were all the same, or noisy without `has_key`.",
     Status.NOT_FINITE: "The function or its gradient is NaN or infinite at the start, or wherever "
     "the solver tried to go next. Check the start, the data, the function's domain and any step "
     "size.",

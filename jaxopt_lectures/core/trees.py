@@ -1,7 +1,7 @@
 """Control flow and small operations on whole pytrees."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ def when(condition: jax.Array, compute: Callable[[], T], otherwise: T) -> T:
 def apart(function: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Array:
     """`function(array)`, stored. XLA would otherwise compute it anew inside each consumer, where
     it may not vectorise. On a CPU only control flow prevents that."""
-    always = (array.ravel()[0] != 0).astype(jnp.int32) <= 1
+    always = (array[(0,) * array.ndim] != 0).astype(jnp.int32) <= 1
     return lax.cond(always, function, lambda _: blank(jax.eval_shape(function, array)), array)
 
 
@@ -86,3 +86,27 @@ def get_row(table: T, index: jax.Array) -> T:
         ),
         table,
     )
+
+
+def bytes_in(tree: PyTree) -> int:
+    shapes = map(shape_of_bits, jax.tree.leaves(tree))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in shapes if hasattr(leaf, "dtype"))
+
+
+# NumPy cannot hold random keys, so they travel as their bits.
+
+
+def key_type(leaf: Any) -> Any:
+    return leaf.dtype if is_key(leaf) else None
+
+
+def bits_of(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
+
+
+def shape_of_bits(shape: Any) -> Any:
+    return jax.eval_shape(bits_of, shape) if is_key(shape) else shape
+
+
+def from_bits(bits: jax.Array, key_type: Any) -> jax.Array:
+    return bits if key_type is None else jax.random.wrap_key_data(bits, dtype=key_type)

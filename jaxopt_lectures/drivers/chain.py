@@ -76,6 +76,14 @@ class Chain(Solver):
     def _as_solved(self, problem: Any) -> Any:
         return self.stages[-1]._as_solved(problem)
 
+    def _across(self, devices: tuple[Any, ...], is_wanted: bool) -> "Chain | None":
+        spread = [stage._across(devices, is_wanted) for stage in self.stages]
+        pairs = zip(spread, self.stages, strict=True)
+        return Chain(*(new or old for new, old in pairs)) if any(spread) else None
+
+    def _signature(self, x: PyTree) -> jax.Array:
+        return jnp.concatenate([stage._signature(x) for stage in self.stages])
+
     def init(self, problem: Any, x0: PyTree, key: jax.Array | None = None) -> ChainState:
         first = self.stages[0].init(problem, x0, _stage_key(key, 0))
         later = [

@@ -94,8 +94,10 @@ def _is_safe(eqn: JaxprEqn) -> bool:
 
 def as_one_kernel(function: Callable[..., Any], *operands: Any) -> Any:
     """`function(*operands)` as one kernel. Under `vmap` it runs once for each entry."""
-
     leaves, structure = jax.tree.flatten(operands)
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in leaves)
+    if any(mesh.size > 1 and not mesh.are_all_axes_manual for mesh in meshes):
+        return function(*operands)  # A kernel cannot talk to other devices.
 
     @jax.jit
     def kernel(*parameters: jax.Array) -> Any:
@@ -127,7 +129,8 @@ def tight_scan(
         return lax.scan(functools.partial(step, shared), start, rows, reverse=reverse)[1]
 
     needs = footprint(jax.make_jaxpr(scan)(shared, start, rows).jaxpr)
-    if not needs.fits_kernel or max(leaf.size for leaf in jax.tree.leaves(rows)) < _LIBRARY_SIZE:
+    is_long = max(leaf.size for leaf in jax.tree.leaves(rows)) >= _LIBRARY_SIZE
+    if not (needs.fits_kernel and is_long) or jax.device_count() > 1:  # The rows may be sharded.
         return scan(shared, start, rows)
     return fused(scan, scan)(shared, start, rows)
 

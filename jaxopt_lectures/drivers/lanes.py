@@ -11,16 +11,15 @@ from jax import lax
 from jaxopt_lectures.core.each import Each, one_solve, split
 from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.core.result import Result
-from jaxopt_lectures.core.solver import is_running
 from jaxopt_lectures.core.trees import blank, get_row, select, set_row
 from jaxopt_lectures.drivers.kernel import footprint
-from jaxopt_lectures.drivers.loop import Progress, Task, run
+from jaxopt_lectures.drivers.loop import Progress, run
 
 _ENTRIES_AT_ONCE = 2**22  # In the largest array of `map_rows`; on an accelerator 16 times that.
 _CPU_LANES = 2048  # More would fall out of the cache.
 
 
-def one_by_one(task: Task, count: jax.Array, room: int, solve: Callable[[Task], Result]) -> Result:
+def one_by_one(task: Any, count: jax.Array, room: int, solve: Callable[[Any], Any]) -> Result:
     """The first `count` of the `room` solves in `task`. Later rows of the result are zeros."""
     contents, fill = split(task)
 
@@ -48,34 +47,36 @@ def map_rows(function: Callable[[Any], PyTree], rows: PyTree) -> PyTree:
     return lax.map(jax.checkpoint(function), rows, batch_size=max(lanes, 1))
 
 
-def abreast(task: Task, count: jax.Array, room: int, width: int, stride: int) -> Result:
+def abreast(task: Any, count: jax.Array, room: int, width: int, stride: int) -> Result:
     """As `one_by_one`, in `width` lanes. Every `stride` steps, free lanes take new solves."""
     contents, fill = split(task)
 
-    def in_lanes(rows: jax.Array, method: Callable[..., Any]) -> Callable[..., Any]:
+    def in_lanes(rows: jax.Array, method: str) -> Callable[..., Any]:
         index = jnp.minimum(rows, count - 1)  # A lane past the end repeats the last solve.
         own = jax.tree.map(lambda leaf: jnp.take(leaf, index, axis=0, mode="clip"), contents)
-        return lambda *rest: jax.vmap(lambda own, *rest: method(fill(own), *rest))(own, *rest)
+        return lambda *rest: jax.vmap(lambda own, *rest: getattr(fill(own), method)(*rest))(
+            own, *rest
+        )
 
     def travel(rows: jax.Array, lanes: Progress) -> Progress:
-        step = in_lanes(rows, Task.step)
+        step = in_lanes(rows, "step")
         return lax.fori_loop(0, stride, lambda _, lanes: step(lanes), lanes)
 
     rows = jnp.arange(width, dtype=jnp.int32)
     if width == room:  # Every solve has a lane, so none is refilled.
         lanes = lax.while_loop(
-            lambda lanes: jnp.any(is_running(lanes.state)),
+            lambda lanes: jnp.any(in_lanes(rows, "goes_on")(lanes)),
             lambda lanes: travel(rows, lanes),
-            in_lanes(rows, Task.begin)(),
+            in_lanes(rows, "begin")(),
         )
-        return in_lanes(rows, Task.report)(lanes)
+        return in_lanes(rows, "report")(lanes)
 
     def trip(carry: tuple[jax.Array, jax.Array, Progress, Result]) -> tuple[Any, ...]:
         rows, free, lanes, table = carry
-        lanes = travel(rows, jax.vmap(select)(free, in_lanes(rows, Task.begin)(), lanes))
-        free = ~is_running(lanes.state)
+        lanes = travel(rows, jax.vmap(select)(free, in_lanes(rows, "begin")(), lanes))
+        free = ~in_lanes(rows, "goes_on")(lanes)
         target = jnp.where(free & (rows < count), rows, room)
-        results = in_lanes(rows, Task.report)(lanes)
+        results = in_lanes(rows, "report")(lanes)
         table = jax.tree.map(lambda old, new: old.at[target].set(new, mode="drop"), table, results)
         rows = jnp.where(free, jnp.max(rows) + jnp.cumsum(free, dtype=jnp.int32), rows)
         return rows, free, lanes, table
@@ -84,7 +85,7 @@ def abreast(task: Task, count: jax.Array, room: int, width: int, stride: int) ->
     start = (
         rows,
         jnp.ones(width, bool),
-        blank(jax.eval_shape(Task.begin, single), width),
+        blank(jax.eval_shape(type(single).begin, single), width),
         blank(run.eval_shape(single), room),
     )
     return lax.while_loop(lambda carry: jnp.any(carry[0] < count), trip, start)[-1]

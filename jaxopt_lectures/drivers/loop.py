@@ -1,6 +1,7 @@
 """The one loop: start a solver, step it while it runs, and report."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -42,6 +43,12 @@ class Task:
         history = open_history(state, self.solver._budget(self.problem), self.history.value)
         return Progress(state=state, history=history)
 
+    def without_history(self) -> "Task":
+        return replace(self, history=Static(False))
+
+    def goes_on(self, progress: Progress) -> jax.Array:
+        return is_running(progress.state)
+
     def advance(self, progress: Progress) -> Progress:
         """One step of a run that has not ended."""
         # An optax optimiser may close over something that is being differentiated.
@@ -71,7 +78,7 @@ class Task:
 
 
 @jax.jit
-def run(task: Task) -> Result:
-    """One solve, from start to end."""
-    end = lax.while_loop(lambda progress: is_running(progress.state), task.advance, task.begin())
+def run(task: Any) -> Any:
+    """One solve, from start to end: a `Task`, or a `Leg` of one."""
+    end = lax.while_loop(task.goes_on, task.advance, task.begin())
     return task.report(end)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxopt_lectures.core.rows import block_of, stripes_for
 from jaxopt_lectures.core.trees import blank
 
 T = TypeVar("T")
@@ -21,14 +22,16 @@ _ONE_GROUP = 32  # More blocks than this are summed in groups, which keeps float
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """`size` points from `first` on. The last block overlaps others, and only its `fresh` count."""
+    """`size` points: those from `first` on, in each of the `stripes` that devices may hold. The
+    last block overlaps others, and only its `fresh` points count."""
 
     first: Any
     size: int
+    stripes: int
     fresh: jax.Array
 
     def of(self, array: Any, axis: int = 0) -> jax.Array:
-        return lax.dynamic_slice_in_dim(jnp.asarray(array), self.first, self.size, axis)
+        return block_of(array, self.first, self.size // self.stripes, self.stripes, axis)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,15 +45,18 @@ class Blocks:
     def _plan(self) -> tuple[int, int, int]:
         """The groups, the blocks in each, and the points in a block."""
         entries, fewest, most = _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
-        blocks = -(-self.count // min(max(entries // self.width, fewest), most))
+        stripes = stripes_for(self.count)
+        blocks = -(-self.count // stripes // min(max(entries // self.width, fewest), most))
         groups = 1 if blocks <= _ONE_GROUP else math.isqrt(blocks)
         members = -(-blocks // groups)
-        return groups, members, -(-self.count // (groups * members))
+        return groups, members, -(-self.count // (stripes * groups * members)) * stripes
 
     def _block(self, index: Any) -> Block:
-        size = self._plan[2]
-        first = jnp.minimum(index * size, self.count - size)
-        return Block(first, size, first + jnp.arange(size, dtype=jnp.int32) >= index * size)
+        size, stripes = self._plan[2], stripes_for(self.count)
+        length = size // stripes
+        first = jnp.minimum(index * length, self.count // stripes - length)
+        fresh = first + jnp.arange(length, dtype=jnp.int32) >= index * length
+        return Block(first, size, stripes, jnp.tile(fresh, stripes))
 
     def fold(self, measure: Callable[[Block], T], merge: Callable[[T, T], T] | None = None) -> T:
         """The sum of `measure` over the blocks, or its `merge`, to which zeros are neutral."""
@@ -73,18 +79,23 @@ class Blocks:
         groups, members, size = self._plan
         if size == self.count:
             return compute(self._block(0))
-        one = self._traced_once(compute)
+        one, stripes = self._traced_once(compute), stripes_for(self.count)
 
         def write(table: T, index: jax.Array) -> tuple[T, None]:
             first = self._block(index).first
-            place = lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, first, -1)  # noqa: E731
+
+            def place(whole: jax.Array, part: jax.Array) -> jax.Array:
+                part = part.reshape(*whole.shape[:-1], -1)
+                return lax.dynamic_update_slice_in_dim(whole, part, first, -1)
+
             return jax.tree.map(place, table, one(index)), None
 
         table = jax.tree.map(
-            lambda part: jnp.zeros((*part.shape[:-1], self.count), part.dtype),
+            lambda part: jnp.zeros((*part.shape[:-1], stripes, self.count // stripes), part.dtype),
             one.eval_shape(jnp.int32(0)),
         )
-        return lax.scan(write, table, jnp.arange(groups * members, dtype=jnp.int32))[0]
+        table = lax.scan(write, table, jnp.arange(groups * members, dtype=jnp.int32))[0]
+        return jax.tree.map(lambda whole: whole.reshape(*whole.shape[:-2], self.count), table)
 
     def _traced_once(self, function: Callable[[Block], Any]) -> Any:
         # Derivatives recompute each block, and so need not store them all.

@@ -28,6 +28,7 @@ from jaxopt_lectures.em.probabilities import (
     normalise_logs,
     sum_rows,
 )
+from jaxopt_lectures.em.sequences import flattened
 from jaxopt_lectures.linalg.products import matmul
 
 
@@ -131,7 +132,7 @@ def _transitions(
 ) -> jax.Array:
     if not before.size:
         return jnp.zeros_like(matrix)
-    before, after = (part.reshape(len(matrix), -1) for part in (before, after))
+    before, after = (flattened(part, 1) for part in (before, after))
 
     def of(block: Block) -> jax.Array:
         fresh = jnp.where(block.fresh, block.of(after, axis=1), nothing)

@@ -136,9 +136,9 @@ class HiddenMarkov(Model):
         return self._with(num_symbols=int(np.nanmax(symbols)) + 1)
 
     def _points(self, dtype: Any, filler: Any = 0) -> tuple[jax.Array, jax.Array]:
-        """All observations, step by step, as (steps × sequences, d); and which steps are real."""
+        """All observations, as (steps × sequences, d); and which steps are real."""
         values, live = sequences.by_step(self.observations, self.lengths, dtype, filler)
-        return values.reshape(live.size, -1), live
+        return sequences.flattened(values, 0), live
 
     def _floor(self, dtype: Any) -> jax.Array | None:
         return self._family.floor(self._points(dtype, jnp.nan)[0], self.covariance_floor)
@@ -175,12 +175,12 @@ class HiddenMarkov(Model):
         logs = self._blocks(points).map(
             lambda block: self._family.log_densities(x.emission, block.of(points))
         )
-        return jnp.where(live, logs.reshape(-1, *live.shape), 0), live
+        return jnp.where(live, sequences.unflattened(logs, len(live)), 0), live
 
     def _expect(self, x: MarkovParams) -> tuple[MarkovParams, jax.Array]:
         found = smooth(x.initial, x.transition, *self._evidence(x))
         family, points = self._family, self._points(x.initial.dtype)[0]
-        shares = found.states.reshape(self.num_states, -1)
+        shares = sequences.flattened(found.states, 1)
 
         def measure(block: Block) -> PyTree:
             own = block.of(shares, axis=1) * block.fresh

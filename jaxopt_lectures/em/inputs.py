@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxopt_lectures.core.each import Each, as_data, is_each, one_solve
 from jaxopt_lectures.core.options import is_known
+from jaxopt_lectures.core.rows import Streamed, left_to_the_compiler
 
 _ENTRIES_AT_ONCE = 2**22  # Bounds the memory of a check.
 
@@ -17,14 +18,15 @@ def as_array(name: str, given: Any) -> Any:
     """`given` as one array of real numbers."""
     if is_each(given):
         return Each(as_array(name, given.value))
-    if not isinstance(given, jax.Array | jax.ShapeDtypeStruct):
+    if not isinstance(given, jax.Array | jax.ShapeDtypeStruct | Streamed):
         try:
-            given = as_data(given if np.ma.isMaskedArray(given) else np.asarray(given))
+            is_special = isinstance(given, np.memmap | np.ma.MaskedArray)
+            given = as_data(given if is_special else np.asarray(given))
         except ValueError as error:
             raise ValueError(f"`{name}` must be one array, with rows of equal length.") from error
     if not any(jnp.issubdtype(given.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
         raise TypeError(f"`{name}` must be an array of real numbers, got the dtype {given.dtype}.")
-    return given
+    return left_to_the_compiler(given)
 
 
 def store_array(owner: Any, name: str) -> None:
@@ -46,7 +48,9 @@ def float_type(array: Any) -> Any:
 def known(array: Any) -> np.ndarray | None:
     """The entries of every solve, if Python can read them."""
     array = array.value if is_each(array) else array
-    return np.asarray(array) if is_known(array) else None
+    # Inside a compiled loop a `Streamed` has been checked already. Other hosts' shards cannot be.
+    is_here = getattr(array, "is_fully_addressable", True) if is_known(array) else False
+    return np.asarray(array) if is_here and not isinstance(array, Streamed) else None
 
 
 def first_where(values: np.ndarray, test: Callable[[np.ndarray], Any]) -> tuple[int, ...] | None:

@@ -1,7 +1,7 @@
 """k-means, hard and soft."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,9 @@ import numpy as np
 from jax import lax
 
 from jaxopt_lectures.core.options import store_count, store_number
+from jaxopt_lectures.core.problem import BatchSizes
 from jaxopt_lectures.core.records import Scalar, spec
+from jaxopt_lectures.core.rows import streamed_if_large
 from jaxopt_lectures.core.trees import constant, when
 from jaxopt_lectures.em import inputs
 from jaxopt_lectures.em.blocks import Block, Blocks
@@ -65,6 +67,12 @@ class KMeans(Model):
     def _check_can_fit(self) -> None:
         inputs.check_enough("num_clusters", self.num_clusters, self._count, "points")
 
+    def staged(self, x: Any, batch_sizes: BatchSizes = (None,)) -> Self:
+        return self._for_starts()
+
+    def _for_starts(self) -> Self:
+        return self._with(data=streamed_if_large(self.data))
+
     def _initial(self, key: jax.Array) -> jax.Array:
         key, choice = jax.random.split(key)
         points = self.data[sample_rows(choice, self._count, self.num_clusters)]
@@ -115,7 +123,11 @@ class KMeans(Model):
         def distances(block: Block) -> jax.Array:
             return jnp.sum(_nearest(self._points(block, x), x)[1] ** 2, axis=1)
 
-        far, rows = lax.top_k(self._blocks.map(distances), len(x))
+        def farthest(left: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+            row = jnp.argmax(left)  # Unlike `top_k`, this leaves sharded data where they are.
+            return jnp.where(jnp.arange(len(left)) == row, 0, left), (jnp.max(left), row)
+
+        far, rows = lax.scan(farthest, self._blocks.map(distances), length=len(x))[1]
         turn = jnp.cumsum(empty) - 1
         points = self.data[rows[turn]].astype(x.dtype).reshape(x.shape)
         return jnp.where(far[turn, None] > 0, points, x)

@@ -14,6 +14,7 @@ from jaxopt_lectures.core.each import one_solve
 from jaxopt_lectures.core.options import check_choice, check_count, store_count, store_number
 from jaxopt_lectures.core.problem import BatchSizes
 from jaxopt_lectures.core.records import PyTree, Scalar, spec
+from jaxopt_lectures.core.rows import streamed_if_large
 from jaxopt_lectures.em import inputs
 from jaxopt_lectures.em.blocks import Block, Blocks
 from jaxopt_lectures.em.covariances import DEFAULT_FLOOR, FORMS, Form
@@ -125,12 +126,15 @@ class GaussianMixture(Model):
         inputs.check_some_seen("data", self.data, "column", -1)
 
     def staged(self, x: PyTree, batch_sizes: BatchSizes = (None,)) -> Self:
-        return (
-            self if self._has_gaps is not None else self._with(_has_gaps=inputs.has_gaps(self.data))
-        )
+        if self._has_gaps is not None:
+            return self
+        return self._with(_has_gaps=inputs.has_gaps(self.data))._for_starts()
+
+    def _for_starts(self) -> Self:
+        return self._with(data=streamed_if_large(self.data))
 
     def _floor(self, dtype: Any) -> jax.Array:
-        variances = spread(self.data.reshape(len(self.data), -1), self.weights, dtype)
+        variances = spread(self.data, self.weights, dtype)
         return (self.covariance_floor * variances).astype(dtype)
 
     def _floored(self, x: MixtureParams, floor: jax.Array) -> MixtureParams:

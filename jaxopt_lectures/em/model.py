@@ -92,7 +92,8 @@ class Model(Problem):
     @property
     def _is_blank(self) -> jax.Array | bool:
         """Whether every value is missing."""
-        return self._gappy is not None and jnp.all(jnp.isnan(getattr(self, self._gappy)))
+        data = getattr(self, self._gappy or "", None)
+        return isinstance(data, jax.Array) and jnp.all(jnp.isnan(data))
 
     def initial(self, key: Any = None) -> PyTree:
         """A good start, which `key` varies."""

@@ -1,5 +1,7 @@
 """Weighted means and scatter, gathered block by block with no cancellation."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
@@ -50,11 +52,11 @@ def spread(points: jax.Array, weights: jax.Array | None, dtype: jnp.dtype) -> ja
 
     A constant column gets its square, or one if that is zero.
     """
-    points, weights = constant((points, weights))
+    (points, weights), size = constant((points, weights)), math.prod(points.shape[1:])
 
     def measure(centre: jax.Array, reach: jax.Array | float) -> tuple[jax.Array, jax.Array]:
         def of(block: Block) -> Moments:
-            offsets = block.of(points).astype(dtype).T - centre[:, None]
+            offsets = block.of(points).astype(dtype).reshape(block.size, -1).T - centre[:, None]
             weight = block.fresh * (1 if weights is None else block.of(weights))
             inside = jnp.abs(offsets) <= jnp.reshape(reach, (-1, 1))
             weight, offsets = jnp.where(inside, weight, 0), jnp.where(inside, offsets, 0)
@@ -63,10 +65,10 @@ def spread(points: jax.Array, weights: jax.Array | None, dtype: jnp.dtype) -> ja
             scatter = jnp.sum(weight * (offsets - shift) ** 2, axis=1, dtype=dtype)
             return Moments(count=count, shift=shift, scatter=scatter[:, None])
 
-        found = Blocks(*points.shape).fold(of, Moments.merge)
+        found = Blocks(len(points), size).fold(of, Moments.merge)
         return centre + found.shift[:, 0], ratio(found.scatter[:, 0], found.count)
 
-    mean, whole = measure(jnp.zeros(points.shape[1], dtype), jnp.inf)
+    mean, whole = measure(jnp.zeros(size, dtype), jnp.inf)
     varies = lambda variance: variance > (4 * jnp.finfo(dtype).eps * mean) ** 2  # noqa: E731
     bulk = measure(mean, _OUTLYING * jnp.sqrt(whole))[1]
     variance = jnp.where(varies(bulk), bulk, whole)

@@ -80,6 +80,20 @@ def by_step(
     return jnp.where(live[..., None], values, filler), live
 
 
+def flattened(array: jax.Array, axis: int) -> jax.Array:
+    """With the steps at `axis` and the sequences after it made one axis. On several devices it
+    goes sequence by sequence, so that shards of sequences stay shards."""
+    array = array.swapaxes(axis, axis + 1) if jax.device_count() > 1 else array
+    return array.reshape(*array.shape[:axis], -1, *array.shape[axis + 2 :])
+
+
+def unflattened(rows: jax.Array, steps: int) -> jax.Array:
+    """The inverse, for the last axis."""
+    if jax.device_count() > 1:
+        return rows.reshape(len(rows), -1, steps).swapaxes(1, 2)
+    return rows.reshape(len(rows), steps, -1)
+
+
 def count_steps(observations: Any, lengths: Any) -> Any:
     count, steps, _ = shape_of(observations)
     return count * steps if lengths is None else jnp.sum(lengths)

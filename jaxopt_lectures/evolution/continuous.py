@@ -13,27 +13,13 @@ from jaxopt_lectures.core.records import PyTree, record, spec
 from jaxopt_lectures.core.status import Status, first_that_holds
 from jaxopt_lectures.core.trees import select, when
 from jaxopt_lectures.evolution.population import PopulationMethod, PopulationState, check_problem
+from jaxopt_lectures.evolution.probes import Probes, Trial
 from jaxopt_lectures.evolution.region import Region
 from jaxopt_lectures.evolution.scoring import ranked
-from jaxopt_lectures.evolution.watch import Watch, probes
+from jaxopt_lectures.evolution.watch import Watch
 from jaxopt_lectures.linalg.products import max_norm
 
-_PROBES = 64  # At least, and two for each variable;
-_LOST = 16  # and this many times as many, and as far, while nothing finite is known.
 _ROUNDING = 100  # A gain of this many ε proves nothing.
-
-
-@record
-class Trial:
-    """A run's `claim` for the point `anchor`, which had the `value`. It stands as the `verdict`
-    once the generations of probes that are `left` have found nothing lower."""
-
-    anchor: jax.Array
-    value: jax.Array
-    optimality: jax.Array
-    claim: jax.Array
-    left: jax.Array
-    verdict: jax.Array
 
 
 @record
@@ -133,13 +119,16 @@ class ContinuousSearch(PopulationMethod):
             points=jnp.broadcast_to(origin, (count, origin.size)),
             origin=origin,
             spread=spread,
-            watch=Watch.begin(origin.size, count, value.dtype),
+            watch=replace(
+                Watch.begin(origin.size, count, value.dtype), varied=jnp.all(region.limits.fixed)
+            ),
             trial=Trial(
                 anchor=origin,
                 value=value,
                 optimality=fields["optimality"],
                 claim=running,
-                left=jnp.int32(0),
+                done=jnp.int32(-1),
+                mute=region.limits.fixed,
                 verdict=running,
             ),
         )
@@ -151,13 +140,14 @@ class ContinuousSearch(PopulationMethod):
         points, search = self._draw(region, state.search, key)
 
         def probe() -> jax.Array:
-            reach = _sizes(state, trial.anchor)
-            reach = jnp.where(jnp.isfinite(trial.value), reach, _LOST * (reach + state.spread))
-            return region.limits.clip(
-                trial.anchor + probes(key, len(points), reach, region.view.eps)
+            sizes = _sizes(state, trial.anchor) + jnp.where(
+                jnp.isfinite(trial.value), 0, state.spread
             )
+            probes = Probes(trial, len(points), region.view.eps)
+            offsets = probes.offsets(key, sizes, region.is_transformed)
+            return region.limits.clip(trial.anchor + offsets)
 
-        points = when(trial.left > 0, probe, points)
+        points = when(trial.done >= 0, probe, points)
         points = jnp.where(jnp.isfinite(points), points, state.origin)
         return jax.vmap(region.parameters)(points), replace(state, points=points, search=search)
 
@@ -170,6 +160,11 @@ class ContinuousSearch(PopulationMethod):
         points = jnp.where(changed[:, None], own, state.points)
         search = self._replace_draws(region, state.search, points, changed)
         return replace(state, points=points, search=search)
+
+    def _admitted(self, problem: Any, state: ContinuousState, candidates: PyTree) -> jax.Array:
+        region = Region(problem, state.x)
+        given = jax.vmap(region.view.ravel)(candidates)
+        return jnp.all(region.bounds.clip(given) == given, axis=1)
 
     def _choice(self, problem: Any, state: ContinuousState, best: PyTree) -> PyTree:
         region = Region(problem, state.x)
@@ -200,25 +195,28 @@ class ContinuousSearch(PopulationMethod):
             _ROUNDING * eps * jnp.abs(state.value), 0 if self.tol is None else self.tol
         )
         beaten = state.value + margin < ranked(trial.value)
-        probing, best = trial.left > 0, region.limits.clip(region.vector(state.x))
+        probing, best = trial.done >= 0, region.limits.clip(region.vector(state.x))
         judged = (trial.verdict != Status.RUNNING.value) & ~beaten
         halted = ~probing & (outcome != Status.RUNNING.value)
-        passed = probing & ~beaten & (trial.left == 1)
+        probed, is_last = when(
+            probing, lambda: Probes(trial, len(values), eps).after(values, margin), (trial, probing)
+        )
+        passed = is_last & ~beaten
         over = passed | (~probing & judged & (halted | watch.is_hopeless(span, state.value)))
 
-        rounds = -(-max(_PROBES, 2 * best.size) // len(values))
         running = jnp.int32(Status.RUNNING)
         opened = Trial(
             anchor=best,
             value=state.value,
             optimality=span.astype(dtype),
             claim=outcome,
-            left=jnp.int32(rounds) * jnp.where(jnp.isfinite(state.value), 1, _LOST),
+            done=jnp.int32(0),
+            mute=~region.limits.fixed,
             verdict=running,
         )
         continued = replace(
-            trial,
-            left=jnp.where(beaten, 0, jnp.maximum(trial.left - 1, 0)),
+            probed,
+            done=jnp.where(beaten | passed, -1, probed.done),
             verdict=jnp.where(passed, trial.claim, jnp.where(judged, trial.verdict, running)),
         )
         now = select(halted & ~judged, opened, continued)
@@ -231,6 +229,7 @@ class ContinuousSearch(PopulationMethod):
             near = jnp.minimum(near, region.limits.upper - region.limits.lower)
             centre, spread = select(resumes, (best, near), (afar, state.spread))
             fresh = Watch.begin(best.size, len(values), values.dtype)
+            fresh = replace(fresh, varied=watch.varied, scale=jnp.where(resumes, watch.scale, 0))
             return self._begin(region, centre, spread, len(values), values.dtype), fresh
 
         search, watch = when(restarts | resumes, begin_anew, (search, watch))
@@ -239,7 +238,7 @@ class ContinuousSearch(PopulationMethod):
         return replace(
             state,
             status=first_that_holds((escaped, Status.UNBOUNDED), (ends, now.verdict)),
-            optimality=jnp.where(stands | (now.left > 0), now.optimality, span.astype(dtype)),
+            optimality=jnp.where(stands | (now.done >= 0), now.optimality, span.astype(dtype)),
             num_restarts=state.num_restarts + restarts,
             search=search,
             watch=watch,

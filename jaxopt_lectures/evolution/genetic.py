@@ -125,7 +125,9 @@ class GeneticAlgorithm(PopulationMethod):
         shapes = jax.eval_shape(_sample_one, one_solve(self), jax.random.key(0))
         if x0 is not None and is_known(*jax.tree.leaves((x0, self.genome), is_leaf=is_each)):
             valid = self.genome.is_valid(shaped_like(name, x0, shapes))
-            if is_known(valid) and not valid:
+            if is_known(valid) and not (
+                valid or isinstance(self.genome, Reals)
+            ):  # Those are clipped.
                 raise ValueError(f"`{name}` is no valid member of `{type(self.genome).__name__}`.")
         return shapes
 
@@ -198,6 +200,9 @@ class GeneticAlgorithm(PopulationMethod):
 
     def _adopt(self, problem: Any, state: GeneticState, candidates: PyTree) -> GeneticState:
         return state
+
+    def _admitted(self, problem: Any, state: GeneticState, candidates: PyTree) -> jax.Array:
+        return jax.vmap(self.genome.is_valid)(candidates)
 
     def _told(self, problem: Any, state: Any, candidates: PyTree, values: jax.Array) -> Any:
         state = replace(state, population=candidates, fitness=values)

@@ -1,8 +1,8 @@
 """What every evolutionary method shares: a generation is `ask`, scoring, and `tell`."""
 
 import abc
-from dataclasses import KW_ONLY, replace
-from typing import Any, ClassVar
+from dataclasses import KW_ONLY, field, replace
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from jaxopt_lectures.core.solver import Method, State, is_running
 from jaxopt_lectures.core.status import Status, first_that_holds
 from jaxopt_lectures.core.trees import get_row, is_float, select, when
 from jaxopt_lectures.evolution.scoring import evaluate, ranked, score
+
+_LEAST_SHARE = 64  # Candidates for each device, below which they stay on one by default.
 
 
 @record
@@ -37,6 +39,7 @@ class PopulationMethod(Method):
 
     _: KW_ONLY
     population: int | None = None
+    _devices: tuple[Any, ...] = field(default=(), repr=False)
 
     _is_random: ClassVar[bool] = True
     _least_population: ClassVar[int] = 4
@@ -59,9 +62,17 @@ class PopulationMethod(Method):
         """Learn from the candidates' `values`, and say if the run has ended. `state.value` has
         been brought up to date from `before`."""
 
+    @abc.abstractmethod
+    def _admitted(self, problem: Any, state: Any, candidates: PyTree) -> jax.Array:
+        """Which of a user's candidates are allowed."""
+
     def _choice(self, problem: Any, state: Any, best: PyTree) -> PyTree:
         """The point to report for a noisy function, given this generation's `best`."""
         return best
+
+    def _across(self, devices: tuple[Any, ...], is_wanted: bool) -> Self | None:
+        is_large = (self.population or 0) >= _LEAST_SHARE * len(devices)
+        return replace(self, _devices=devices) if is_wanted or is_large else None
 
     def ask(self, problem: Any, state: Any) -> tuple[PyTree, Any]:
         """The next generation's candidates along a first axis, and the state to `tell`."""
@@ -70,7 +81,8 @@ class PopulationMethod(Method):
     def tell(self, problem: Any, state: Any, candidates: PyTree, values: Any) -> Any:
         """The state after a generation in which `candidates` had these `values`.
 
-        They may have been reordered or repaired since `ask`. NaN marks one that failed.
+        They may have been reordered or repaired since `ask`. NaN marks one that failed, and one
+        that is not allowed counts as that.
         """
         problem = _for_jit(problem, state.x)
         wanted = _ask.eval_shape(self, problem, state)[0]
@@ -113,7 +125,7 @@ class PopulationMethod(Method):
     def _advance(self, problem: Any, state: Any) -> Any:
         problem = problem._as_function(state.x)
         candidates, state = self._asked(problem, state)
-        values = score(problem, candidates, _noise_key(state, 0))
+        values = score(problem, candidates, _noise_key(state, 0), self._devices)
         return self._told(problem, state, candidates, values.astype(state.value.dtype))
 
     def _told(self, problem: Any, state: Any, candidates: PyTree, values: jax.Array) -> Any:
@@ -189,6 +201,7 @@ def _tell(
     solver: PopulationMethod, problem: Any, state: Any, candidates: PyTree, values: jax.Array
 ) -> Any:
     def tell() -> Any:
-        return solver._told(problem, solver._adopt(problem, state, candidates), candidates, values)
+        own = jnp.where(solver._admitted(problem, state, candidates), values, jnp.nan)
+        return solver._told(problem, solver._adopt(problem, state, candidates), candidates, own)
 
     return lax.cond(is_running(state), tell, lambda: state)

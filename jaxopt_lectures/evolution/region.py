@@ -32,6 +32,10 @@ class Region(Surface):
         """The user's, without the limits of transforms."""
         return self._box((self.problem.bounds or Bounds()).per_leaf(self._x))
 
+    @property
+    def is_transformed(self) -> jax.Array:
+        return self.slope(jnp.zeros(self.view.size, self.view.dtype)) != 0
+
     def first_spread(self, origin: jax.Array, sigma: PyTree, share: float) -> jax.Array:
         """`sigma` for each variable. By default a `share` of the width between finite bounds, and
         otherwise of twice the start's size."""

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.core.trees import is_key
+from jaxopt_lectures.drivers.devices import Devices, across
 from jaxopt_lectures.drivers.lanes import map_rows
 
 
@@ -18,12 +19,16 @@ def evaluate(problem: Any, x: PyTree, key: jax.Array | None) -> tuple[jax.Array,
     return value.astype(jnp.result_type(value, 0.0)), aux
 
 
-def score(problem: Any, candidates: PyTree, key: jax.Array) -> jax.Array:
-    """The value of each candidate, in bounded memory."""
+def score(problem: Any, candidates: PyTree, key: jax.Array, devices: Devices) -> jax.Array:
+    """The value of each candidate, in bounded memory, shared out among any `devices`."""
     problem._check_has_function()
     count = len(jax.tree.leaves(candidates)[0])
     keys = jax.random.split(_typed(key), count) if problem.has_key else None
-    return map_rows(lambda row: evaluate(problem, *row)[0], (candidates, keys))
+
+    def values(rows: PyTree, _: Any) -> jax.Array:
+        return map_rows(lambda row: evaluate(problem, *row)[0], rows)
+
+    return across(devices, values, (candidates, keys), count)
 
 
 def _typed(key: Any) -> Any:

@@ -1,8 +1,4 @@
-"""When a continuous search has run its course, and the probes that test where it ended.
-
-A population can shrink onto a point that is no minimum. So a halt is followed by probes around
-the best point at every scale, and only if they find nothing lower has the run converged.
-"""
+"""When a run of a continuous search has come to a halt, and what it may then claim."""
 
 from dataclasses import replace
 from typing import Any
@@ -18,7 +14,7 @@ _FLAT = 8  # A range of values of this many ε is rounding,
 _NO_EFFECT = 4  # and so is a spread of points.
 _BARREN = 3  # Generations in a row with no finite value.
 _HOPELESS = 1e-3  # A restart ends when its range is this part of its distance from the best.
-_NEAREST = 0.75  # The closest probe, as a power of ε.
+_EDGE = 0.2  # With a larger share of values not finite, a run lies at the edge of the domain.
 
 
 @record
@@ -29,7 +25,8 @@ class Watch:
         recent: The lowest values of the last generations, the newest first.
         first, mark: The first and the lowest mean of a generation.
         age, idle, barren: Generations in all, since `mark` fell, and since a finite value.
-        clean: Generations since a value that was not finite.
+        failed: The recent share of values that were not finite.
+        scale: The greatest fall in the runs that this one continues.
         varied: Whether any two values have differed.
     """
 
@@ -39,7 +36,8 @@ class Watch:
     age: jax.Array
     idle: jax.Array
     barren: jax.Array
-    clean: jax.Array
+    failed: jax.Array
+    scale: jax.Array
     varied: jax.Array
 
     @classmethod
@@ -54,7 +52,8 @@ class Watch:
             age=zero,
             idle=zero,
             barren=zero,
-            clean=zero + window,
+            failed=jnp.float32(0),
+            scale=jnp.zeros((), dtype),
             varied=jnp.array(False),
         )
 
@@ -70,7 +69,10 @@ class Watch:
             age=self.age + 1,
             idle=jnp.where(mean < self.mark, 0, self.idle + 1),
             barren=jnp.where(jnp.any(finite), 0, self.barren + 1),
-            clean=jnp.where(jnp.all(finite), self.clean + 1, 0),
+            failed=0.9 * self.failed + 0.1 * jnp.mean(~finite, dtype=jnp.float32),
+            scale=jnp.where(
+                self.first < jnp.inf, jnp.maximum(self.scale, self.first - lowest), self.scale
+            ),
             varied=self.varied | jnp.any(ranked(values) > lowest),
         )
 
@@ -96,26 +98,13 @@ class Watch:
         reached = False if tol is None else span <= tol
         halted = reached | flat | stagnant | (collapsed & (self.age >= len(self.recent)))
         # Noise, or a jump in the function, leaves a range however close the points come.
-        settled = (flat | (span <= eps**0.5 * drop)) if tol is None else reached
+        settled = (flat | (span <= eps**0.5 * self.scale)) if tol is None else reached
         return first_that_holds(
             (self.barren >= _BARREN, Status.NOT_FINITE),
-            (halted & (self.clean < len(self.recent)), Status.NOT_FINITE),
+            (halted & (self.failed > _EDGE), Status.NOT_FINITE),
             (halted & settled & self.varied, Status.CONVERGED),
             (halted, Status.STALLED),
         )
 
     def is_hopeless(self, span: jax.Array, best: jax.Array) -> jax.Array:
         return span < _HOPELESS * (jnp.min(self.recent) - best)
-
-
-def probes(key: jax.Array, count: int, reach: jax.Array, eps: float) -> jax.Array:
-    """Offsets in opposite pairs, from rounding up to `reach`. Half lie along an axis."""
-    pairs, size = (count + 1) // 2, len(reach)
-    for_lengths, for_directions = jax.random.split(key)
-    place, axis = jax.random.uniform(for_lengths, (2, pairs, 1), reach.dtype)
-    lengths = eps ** (_NEAREST * (jnp.arange(pairs)[:, None] + place) / pairs)
-    chosen = (axis >= 0.5) | (jnp.arange(size) == (2 * size * axis).astype(jnp.int32))
-    offsets = (
-        reach * lengths * chosen * jax.random.normal(for_directions, (pairs, size), reach.dtype)
-    )
-    return jnp.concatenate([offsets, -offsets])[:count].astype(reach.dtype)

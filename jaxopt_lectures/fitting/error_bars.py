@@ -10,7 +10,7 @@ from jaxopt_lectures.core.function_problem import FunctionProblem, check_functio
 from jaxopt_lectures.core.least_squares import LeastSquares
 from jaxopt_lectures.core.options import check_dense_size
 from jaxopt_lectures.core.records import PyTree, Static
-from jaxopt_lectures.drivers.schedule import map_batch
+from jaxopt_lectures.drivers.schedule import Plan, map_batch
 from jaxopt_lectures.fitting.linearisation import Misfit
 from jaxopt_lectures.linalg.inverses import inverse_of_curvature, inverse_of_gram
 from jaxopt_lectures.linalg.products import diagonal, matmul, norm
@@ -41,7 +41,7 @@ def error_bars(
     problem.check_start(x, "x")
     size = batch_size({"problem": problem, "x": x})
     inputs = (problem.staged(start_shapes(one_solve(x), "x")), x, Static(bool(absolute_sigma)))
-    return _of_one(inputs) if size is None else map_batch(_of_one, inputs, size)
+    return _of_one(inputs) if size is None else map_batch(_of_one, inputs, Plan(size))
 
 
 @jax.jit

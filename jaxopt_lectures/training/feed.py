@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxopt_lectures.core.finite_sum import FiniteSum
 from jaxopt_lectures.core.function_problem import FunctionProblem, Term
+from jaxopt_lectures.core.rows import rows_at
 from jaxopt_lectures.training.shuffle import shuffled
 
 T = TypeVar("T")
@@ -71,7 +72,7 @@ class Feed:
         epoch, index = lax.div(step, steps), lax.rem(step, steps)
         places = jnp.minimum(index * size + jnp.arange(size, dtype=jnp.int32), count - 1)
         rows = shuffled(places, count, seed, epoch)
-        batch = jax.tree.map(lambda a: jnp.take(a, rows, axis=0, mode="clip"), problem.data)
+        batch = jax.tree.map(lambda a: rows_at(a, rows), problem.data)
 
         def of_first(length: int) -> T:
             return measure(problem._term(jax.tree.map(lambda a: a[:length], batch), key))

@@ -6,17 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 
 from jaxopt_lectures.core.derivatives import Surface, refuse_kinks
 from jaxopt_lectures.core.each import is_each
-from jaxopt_lectures.core.flat import as_start
+from jaxopt_lectures.core.flat import FlatView, as_start
 from jaxopt_lectures.core.function_problem import FunctionProblem, check_function_problem
+from jaxopt_lectures.core.objective import Objective
 from jaxopt_lectures.core.options import check_scalars, store_count, store_number
 from jaxopt_lectures.core.problem import BatchSizes, Multipliers
 from jaxopt_lectures.core.records import PyTree, Scalar, record, spec
 from jaxopt_lectures.core.solver import Solver, State
 from jaxopt_lectures.core.status import Status, first_that_holds
-from jaxopt_lectures.core.trees import is_key, select, when
+from jaxopt_lectures.core.trees import blank, is_key, select, when
 from jaxopt_lectures.smooth.terrain import multipliers_at
 from jaxopt_lectures.training.feed import Feed
 from jaxopt_lectures.training.gauges import gauge, has_arrived
@@ -93,6 +95,16 @@ class Optax(Solver):
     @property
     def _batch_sizes(self) -> BatchSizes:
         return (self.batch_size,)
+
+    def _signature(self, x: PyTree) -> jax.Array:
+        """Where three updates lead from zero, on a fixed quadratic."""
+        bowl, plain = (
+            Objective(_bowl),
+            replace(self, batch_size=None, epochs=None, tol=None, max_steps=4),
+        )
+        state = plain.init(bowl, blank(x))
+        state = lax.fori_loop(0, 3, lambda _, state: plain.step(bowl, state), state)
+        return jnp.mean(FlatView(x).ravel(state.x), keepdims=True)
 
     def _course(self, problem: FunctionProblem) -> int | None:
         """The steps that `epochs` call for."""
@@ -269,3 +281,7 @@ def _strongly_typed(leaf: Any) -> jax.Array:
 def _typed_like(leaf: Any, model: jax.Array) -> jax.Array:
     """Undo the promotion that a float64 hyperparameter or value causes in a float32 run."""
     return leaf if is_key(leaf) else jnp.asarray(leaf).astype(model.dtype)
+
+
+def _bowl(x: PyTree) -> jax.Array:
+    return 50 * jnp.sum((FlatView(x).ravel(x) - 0.01) ** 2)

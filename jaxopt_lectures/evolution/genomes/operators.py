@@ -73,9 +73,9 @@ def checked_names(names: Sequence[str] | None, count: int) -> tuple[str, ...]:
     return names
 
 
-def as_columns(inputs: Any, count: int) -> Any:
+def as_columns(inputs: Any, count: int, library: Any = jnp) -> Any:
     """Points with `count` inputs in their last axis, as floats with that axis first."""
-    inputs = jnp.asarray(inputs)
+    inputs = library.asarray(inputs)
     if count == 1 and inputs.ndim < 2:
         inputs = inputs[..., None]
     if inputs.shape[-1:] != (count,):
@@ -83,4 +83,4 @@ def as_columns(inputs: Any, count: int) -> Any:
             f"The inputs must have {count} columns, along their last axis, but have the shape "
             f"{inputs.shape}."
         )
-    return jnp.moveaxis(inputs.astype(jnp.result_type(inputs, 0.0)), -1, 0)
+    return library.moveaxis(1.0 * inputs, -1, 0)

@@ -66,6 +66,10 @@ class Reals(Genome):
         share = jnp.where(chance[-1] < 0.75, chance[:-1], chance[0]) * (1 + 2 * _BEYOND) - _BEYOND
         return view.unravel(box.clip(view.ravel(a) + share * (view.ravel(b) - view.ravel(a))))
 
+    def is_valid(self, x: PyTree) -> jax.Array:
+        view, box = self._flat()
+        return jnp.all(box.clip(view.ravel(x)) == view.ravel(x))
+
     def distance(self, a: PyTree, b: PyTree) -> jax.Array:
         view, box = self._flat()
         width = jnp.where(box.fixed, 1, box.upper - box.lower)

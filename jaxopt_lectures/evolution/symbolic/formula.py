@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxopt_lectures.core.trees import is_traced
 from jaxopt_lectures.evolution.genomes import terms
 from jaxopt_lectures.evolution.genomes.operators import as_columns
 
@@ -29,10 +30,14 @@ class Formula:
         """How many operators, variables and numbers it holds."""
         return terms.size(self._term)
 
-    def predict(self, X: Any) -> jax.Array:
-        """Its value at each row of `X`. It works under `jit` and `grad`."""
-        columns = as_columns(X, len(self._names))
-        return jnp.broadcast_to(terms.compute(self._term, columns, jnp), columns.shape[1:])
+    @np.errstate(all="ignore")
+    def predict(self, X: Any) -> Any:
+        """Its value at each row of `X`: in float64 from NumPy, or under a trace from JAX."""
+        library: Any = jnp if is_traced(X) else np
+        columns = as_columns(
+            X if library is jnp else np.asarray(X, float), len(self._names), library
+        )
+        return terms.compute(self._term, columns, library) + library.zeros_like(columns[0])
 
     def __repr__(self) -> str:
         return f"{self.formula}  (size {self.size}, mean squared error {self.error:.3g})"

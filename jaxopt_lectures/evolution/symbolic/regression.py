@@ -50,30 +50,39 @@ def symbolic_regression(
     )
     genome = Tree(X.shape[1], operators, max_size=max_size)
     referee = Referee(X, y, Tree(X.shape[1], names=names).names or ())
-    # Constants are found among numbers near one, so columns are scaled by powers of a thousand.
-    typical = np.sqrt(np.mean(X**2, axis=0))
-    units = 1000.0 ** -np.trunc(np.log10(np.where(typical > 0, typical, 1)) / 3)
+    origins, units = _natural_units(X)
     rows = np.random.default_rng(0).permutation(len(y))[:_MOST_POINTS]
     drafts, done = referee.drafts(("c", 0.0), PLAIN), 0
     if views := views_of(y, rows, genome.operators):
         targets = [jnp.asarray(view.target(y[rows])) for view in views]
-        inputs = jnp.asarray(X[rows] * units)
+        inputs = jnp.asarray((X[rows] - origins) * units)
         fronts, done = search(genome, inputs, targets, key, population, generations)
         for view, front in zip(views, fronts, strict=True):
             lowest = np.minimum.accumulate([np.inf, *front.errors[:-1]])
             for size in np.flatnonzero(front.errors < lowest):
                 term = genome._term(Expression(*(leaf[size] for leaf in front.trees)))
-                drafts += referee.drafts(_in_units(term, units), view)
+                drafts += referee.drafts(_in_units(term, origins, units), view)
     formulas = referee.front(drafts)
     best = referee.best(formulas, len(rows))
     return SymbolicFit(best.error, best._term, best._names, formulas, done)
 
 
-def _in_units(term: terms.Term, units: np.ndarray) -> terms.Term:
+def _natural_units(X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Constants are found among numbers near one. So columns are scaled by powers of a thousand,
+    and one that hardly varies, such as a timestamp, is measured from its least value."""
+    origins = np.where(1000 * np.ptp(X, axis=0) < np.abs(X[0]), np.min(X, axis=0), 0)
+    typical = np.max(np.abs(X - origins), axis=0)
+    return origins, 1000.0 ** -np.trunc(np.log10(np.where(typical > 0, typical, 1)) / 3)
+
+
+def _in_units(term: terms.Term, origins: np.ndarray, units: np.ndarray) -> terms.Term:
     if not terms.is_leaf(term):
-        return (term[0], *(_in_units(part, units) for part in term[1:]))
-    scaled = term[0] == "x" and units[term[1]] != 1
-    return ("*", ("c", float(units[term[1]])), term) if scaled else term
+        return (term[0], *(_in_units(part, origins, units) for part in term[1:]))
+    if term[0] == "c":
+        return term
+    origin, unit = float(origins[term[1]]), float(units[term[1]])
+    term = ("-", term, ("c", origin)) if origin else term
+    return term if unit == 1 else ("*", ("c", unit), term)
 
 
 def _checked(X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:

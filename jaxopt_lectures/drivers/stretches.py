@@ -1,4 +1,5 @@
-"""XLA runs a small loop on one core, so a pool of threads shares out stretches of a batch."""
+"""Feeds a batch from the host a stretch at a time: to threads, since XLA runs a small loop on one
+core, or to several devices."""
 
 import functools
 import os
@@ -11,10 +12,12 @@ import numpy as np
 
 from jaxopt_lectures.core.each import varying
 from jaxopt_lectures.core.records import PyTree
-from jaxopt_lectures.core.trees import is_key
+from jaxopt_lectures.core.trees import bits_of, from_bits, key_type, shape_of_bits
+from jaxopt_lectures.drivers.devices import Devices, put
 
 _STRETCHES_PER_THREAD = 4  # More would even out the load better, but each costs time in Python.
 _LONGEST_STRETCH = 4096  # Bounds the memory in flight, and the wait for an interrupt.
+_MOST_BYTES = 2**27  # Of a stretch's inputs, on one core or device.
 
 
 def usable_cores() -> int:
@@ -23,11 +26,11 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
-def stretch_length(size: int, threads: int, width: int) -> int:
-    """A power of two, so that batches of many sizes share one compiled program."""
+def stretch_length(size: int, threads: int, width: int, row_bytes: int) -> int:
+    """For each thread or device. A power of two, so that many sizes share one program."""
     length = min(size // (threads * _STRETCHES_PER_THREAD), _LONGEST_STRETCH)
     # Lanes stand idle at the end of a stretch, so it should be many times their number.
-    length = min(max(length, 16 * (width - 1)), -(-size // threads))
+    length = min(max(length, 16 * (width - 1)), -(-size // threads), _MOST_BYTES // row_bytes)
     return 1 << (max(length, 1) - 1).bit_length()
 
 
@@ -40,46 +43,53 @@ def in_stretches(
     length: int,
     threads: int,
     device: Any,
+    devices: Devices = (),
 ) -> PyTree:
     """The rows of `run(stretch, count, *options)` over the whole `batch`.
 
     A stretch is `batch` with `length` rows in every `each`, of which the first `count` matter.
-    Only the stretches in flight are ever copied.
+    Only the stretches in flight are ever copied. With `devices` each is split among them.
     """
     leaves, structure = jax.tree.flatten(batch)
     varies = varying(batch)
-    columns = [np.asarray(_bits(leaf)) for leaf, own in zip(leaves, varies, strict=True) if own]
+    columns = [np.asarray(bits_of(leaf)) for leaf, own in zip(leaves, varies, strict=True) if own]
     shared = [leaf for leaf, own in zip(leaves, varies, strict=True) if not own]
-    shared = jax.device_put(shared, device)
+    if devices:
+        shared = put([bits_of(leaf) for leaf in shared], devices, False)
+    else:
+        shared = jax.device_put(list(map(bits_of, shared)), device)
 
-    def inputs(first: int) -> tuple[list[np.ndarray], np.int32]:
+    def inputs(first: int) -> tuple[list[Any], np.int32]:
         count = min(length, size - first)
         rows = (
             slice(first, first + length) if count == length else first + np.arange(length) % count
         )
-        return [column[rows] for column in columns], np.int32(count)
+        parts = [column[rows] for column in columns]
+        return put(parts, devices, True) if devices else parts, np.int32(count)
 
-    kinds = tuple((own, _key_type(leaf)) for leaf, own in zip(leaves, varies, strict=True))
+    kinds = tuple((own, key_type(leaf)) for leaf, own in zip(leaves, varies, strict=True))
     call = (run, options, structure, kinds)
     # Compiled here, because JAX's settings may be local to this thread.
-    lowered = _on_leaves.lower(call, shared, *jax.device_put(inputs(0), device))
+    lowered = _on_leaves.lower(
+        call, shared, *(inputs(0) if devices else jax.device_put(inputs(0), device))
+    )
     compiled, x64 = lowered.compile(), jax.enable_x64.value
     shapes, outline = jax.tree.flatten(lowered.out_info)
-    table = [np.empty((size, *like.shape[1:]), like.dtype) for like in map(_bits_like, shapes)]
+    table = [np.empty((size, *like.shape[1:]), like.dtype) for like in map(shape_of_bits, shapes)]
 
     def work(first: int) -> None:
         parts, count = inputs(first)
         with jax.enable_x64(x64):
             stretch = jax.tree.leaves(compiled(shared, parts, count))
         for column, part in zip(table, stretch, strict=True):
-            column[first : first + count] = np.asarray(_bits(part))[:count]
+            column[first : first + count] = np.asarray(bits_of(part))[:count]
 
     if min(threads, size) == 1:
         list(map(work, range(0, size, length)))
     else:
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(work, range(0, size, length)))  # An error or interrupt cancels the rest.
-    results = map(_from_bits, jax.device_put(table, device), map(_key_type, shapes))
+    results = map(from_bits, jax.device_put(table, device), map(key_type, shapes))
     return jax.tree.unflatten(outline, results)
 
 
@@ -90,24 +100,5 @@ def _on_leaves(
     """Plain lists are much cheaper to pass than the problem's and the solver's pytrees."""
     run, options, structure, kinds = call
     common, own = iter(shared), iter(parts)
-    leaves = [_from_bits(next(own), kind) if varies else next(common) for varies, kind in kinds]
+    leaves = [from_bits(next(own if varies else common), kind) for varies, kind in kinds]
     return run(structure.unflatten(leaves), count, *options)
-
-
-# NumPy cannot hold random keys, so they travel as their bits.
-
-
-def _key_type(leaf: Any) -> Any:
-    return leaf.dtype if is_key(leaf) else None
-
-
-def _bits(leaf: Any) -> Any:
-    return jax.random.key_data(leaf) if is_key(leaf) else leaf
-
-
-def _bits_like(shape: Any) -> Any:
-    return jax.eval_shape(_bits, shape) if is_key(shape) else shape
-
-
-def _from_bits(bits: jax.Array, key_type: Any) -> jax.Array:
-    return bits if key_type is None else jax.random.wrap_key_data(bits, dtype=key_type)

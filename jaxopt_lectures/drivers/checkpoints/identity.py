@@ -1,0 +1,64 @@
+"""Describes a call in terms that outlast the process, and any version of JAX or this package."""
+
+import dataclasses
+import hashlib
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxopt_lectures.core.each import is_each
+from jaxopt_lectures.core.trees import bits_of
+
+FUNCTION = "a function"
+_BYTES_AT_ONCE = 2**24
+
+
+def describe(name: str, node: Any) -> Iterator[tuple[str, str]]:
+    """A text for each part of `node`, by its path. Options at their defaults are left out, so a
+    release may add more. Code cannot be compared, and is tested by what it computes."""
+    if is_each(node):
+        yield from describe(f"{name}.each", node.value)
+    elif dataclasses.is_dataclass(node) and not isinstance(node, type):
+        yield name, type(node).__name__
+        for field in dataclasses.fields(node):
+            own, usual = (
+                dict(describe(f"{name}.{field.name}", v))
+                for v in (getattr(node, field.name), field.default)
+            )
+            if own != usual and not field.name.startswith("_"):
+                yield from own.items()
+    elif isinstance(node, jax.Array | np.ndarray):
+        yield name, _digest(node)
+    elif isinstance(node, str | numbers.Number | np.generic | None):
+        yield name, str(node)
+    elif jax.tree_util.all_leaves([node]):
+        yield name, FUNCTION if callable(node) else f"a {type(node).__name__}"
+    else:
+        for path, child in jax.tree.leaves_with_path(node, is_leaf=lambda other: other is not node):
+            yield from describe(name + jax.tree_util.keystr(path), child)
+
+
+def _digest(array: Any) -> str:
+    """The same for a NumPy array as for its copy on a device."""
+    array = bits_of(array)
+    dtype, digest = jax.dtypes.canonicalize_dtype(array.dtype), hashlib.sha256()
+    if not array.ndim:
+        return str(np.asarray(array, dtype))
+    array = np.asarray(array)
+    rows = max(_BYTES_AT_ONCE * len(array) // max(array.nbytes, 1), 1)
+    for first in range(0, len(array), rows):
+        digest.update(np.asarray(array[first : first + rows], dtype).tobytes())
+    return f"{dtype}{list(array.shape)} with the digest {digest.hexdigest()[:16]}"
+
+
+def first_difference(saved: dict[str, str], now: dict[str, str]) -> tuple[str, str] | None:
+    """The argument in which two descriptions differ, and how."""
+    for path in {**saved, **now}:
+        if saved.get(path) != now.get(path):
+            was, found = (side.get(path, "not set") for side in (saved, now))
+            argument = path.split(".")[0].split("[")[0]
+            return argument, f"`{path}` was {was}, and is now {found}"
+    return None

@@ -1,0 +1,146 @@
+"""Decides when to save a run, and whether a saved one is the run at hand."""
+
+import os
+import pathlib
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_lectures.core.each import one_solve, split
+from jaxopt_lectures.core.prefix import leaf_names
+from jaxopt_lectures.core.records import PyTree
+from jaxopt_lectures.core.result import Result
+from jaxopt_lectures.core.trees import bits_of, from_bits, key_type, shape_of_bits
+from jaxopt_lectures.drivers import legs
+from jaxopt_lectures.drivers.checkpoints import archive, identity
+from jaxopt_lectures.drivers.devices import Devices, spans_hosts
+from jaxopt_lectures.drivers.loop import Progress, Task
+
+_SHARE = 1 / 20  # Of the time, that saving may take.
+_ROUNDING = 256  # So many ε may separate two machines' values of one function.
+
+
+class Snapshot(NamedTuple):
+    """The results of the `first` solves, the `count` that are under way, and their starts."""
+
+    first: int
+    count: int  # type: ignore[assignment]
+    ended: Result | None
+    progress: Progress
+    origin: PyTree
+
+
+class Keeper:
+    """Keeps the run that `call` describes in `folder`."""
+
+    def __init__(self, folder: Any, call: dict[str, Any]) -> None:
+        if not isinstance(folder, str | os.PathLike):
+            raise TypeError(f"`checkpoint` must be the path of a folder, got {folder!r}.")
+        self._folder, self._call = pathlib.Path(folder), call
+        self._began, self._spent, self._cost = time.monotonic(), 0.0, 0.0
+
+    def resume(self, task: Task, is_batch: bool, devices: Devices) -> Snapshot | None:
+        """What the folder holds, if anything. It must come before any saving."""
+        self._task, self._is_batch = task, is_batch
+        self._writes = not (spans_hosts(devices) and jax.process_index())
+        self._description = {
+            path: text
+            for name, part in self._call.items()
+            for path, text in identity.describe(name, part)
+        }
+        self._folder.mkdir(parents=True, exist_ok=True)
+        if (found := archive.read(self._folder)) is None:
+            return None
+        header, arrays = found
+        if difference := identity.first_difference(header["call"], self._description):
+            self._refuse(*difference)
+        first, count, single = header["first"], header["count"], one_solve(task)
+        progress = legs.begin.eval_shape(single)
+        ended = legs.report.eval_shape((single, progress)) if first else None
+        snapshot = Snapshot(
+            first,
+            count,
+            self._restored("ended", ended, arrays, (first,)),
+            self._restored("progress", progress, arrays, (count,) * self._is_batch),
+            self._restored("origin", progress.state.x, arrays, (count,) * self._is_batch),
+        )
+        for name, now in self._probes(snapshot).items():
+            was, eps = arrays[name], _ROUNDING * jnp.finfo(now.dtype).eps
+            # The start sets the scale of rounding where the function has since come near zero.
+            slack = eps * np.max(np.abs(was), initial=0, where=np.isfinite(was)) / _ROUNDING
+            if was.shape != now.shape or not np.allclose(now, was, eps, slack, equal_nan=True):
+                self._refuse(name, "a function in it gives other values than it did")
+        return snapshot
+
+    def _refuse(self, argument: str, reason: str) -> NoReturn:
+        raise archive.CheckpointError(
+            f"The checkpoint {self._folder / archive.NAME} is from a run with another {argument}: "
+            f"{reason}. Give this run a folder of its own."
+        )
+
+    def _restored(
+        self, name: str, like: PyTree, arrays: dict[str, np.ndarray], leading: tuple[int, ...]
+    ) -> PyTree:
+        def restore(path: str, leaf: Any) -> jax.Array:
+            wanted, found = shape_of_bits(leaf), arrays.get(path)
+            shape = (*leading, *wanted.shape)
+            if found is None or (found.shape, found.dtype) != (shape, wanted.dtype):
+                self._refuse(
+                    "solver or precision", f"it has no `{path}` of {wanted.dtype}{list(shape)}"
+                )
+            return from_bits(jax.device_put(found), key_type(leaf))
+
+        leaves = map(restore, leaf_names(name, like), jax.tree.leaves(like))
+        return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+    def _probes(self, snapshot: Snapshot) -> dict[str, np.ndarray]:
+        """What the user's code computes in the first solve that is under way."""
+        task, points = self._task, (snapshot.origin, snapshot.progress.state.x)
+        if self._is_batch:
+            contents, fill = split(task)
+            task = fill(jax.tree.map(lambda leaf: leaf[snapshot.first], contents))
+            points = jax.tree.map(lambda leaf: leaf[0], points)
+        with_code = {
+            path.split(".")[0]
+            for path, text in self._description.items()
+            if text == identity.FUNCTION
+        }
+        probes = {"problem": _of_problem, "solver": _of_solver}
+        return {
+            name: np.asarray(probe(task, *points))
+            for name, probe in probes.items()
+            if name in with_code
+        }
+
+    def save_if_cheap(self, snapshot: Callable[[], Snapshot]) -> None:
+        if self._spent + self._cost <= _SHARE * (time.monotonic() - self._began):
+            self.save(snapshot())
+
+    def save(self, snapshot: Snapshot) -> None:
+        if not self._writes:
+            return
+        if not self._spent:
+            self._probes(snapshot)  # Compiling them is no part of what saving costs.
+        begin, arrays = time.monotonic(), self._probes(snapshot)
+        for name in ("ended", "progress", "origin"):
+            tree = getattr(snapshot, name)
+            leaves = (np.asarray(bits_of(leaf)) for leaf in jax.tree.leaves(tree))
+            arrays |= zip(leaf_names(name, tree), leaves, strict=True)
+        header = {"call": self._description, "first": snapshot.first, "count": snapshot.count}
+        archive.write(self._folder, header, arrays)
+        self._cost = time.monotonic() - begin
+        self._spent += self._cost
+
+
+@jax.jit
+def _of_problem(task: Task, origin: PyTree, x: PyTree) -> jax.Array:
+    return jnp.concatenate([task.problem._outputs(point) for point in (origin, x)])
+
+
+@jax.jit
+def _of_solver(task: Task, origin: PyTree, x: PyTree) -> jax.Array:
+    return task.solver._signature(origin)

@@ -1,0 +1,153 @@
+"""Runs in legs of a quarter of a second, and hands control to the host between them."""
+
+import dataclasses
+import functools
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxopt_lectures.core.each import Each, one_solve, split
+from jaxopt_lectures.core.records import PyTree
+from jaxopt_lectures.core.result import Result
+from jaxopt_lectures.core.solver import is_running
+from jaxopt_lectures.core.trees import bits_of, bytes_in, from_bits, key_type
+from jaxopt_lectures.drivers import legs
+from jaxopt_lectures.drivers.checkpoints.keeper import Keeper, Snapshot
+from jaxopt_lectures.drivers.devices import Devices, as_on_first_host, is_under_trace
+from jaxopt_lectures.drivers.loop import Progress, Task
+from jaxopt_lectures.drivers.observer import Bar, Observer, Pace
+from jaxopt_lectures.drivers.schedule import Plan, map_batch, run_batch, run_single
+
+# Without a callback a batch goes in waves: of at most so many solves for each core, or on an
+# accelerator 16 times that, and with states of at most so many bytes.
+_WAVE_SOLVES, _WAVE_BYTES = 4096, 2**26
+
+
+@dataclasses.dataclass(frozen=True)
+class Wave:
+    """The solves of `task`, which all keep step; or without a `plan`, a single one."""
+
+    task: Task
+    plan: Plan | None
+
+    def _own(self, rows: PyTree) -> PyTree:
+        return rows if self.plan is None else Each(rows)
+
+    def _apply(self, function: Any, inputs: PyTree) -> PyTree:
+        return function(inputs) if self.plan is None else map_batch(function, inputs, self.plan)
+
+    def begin(self) -> Progress:
+        return self._apply(legs.begin, self.task)
+
+    def travel(self, progress: Progress, stopped: Any, pace: Pace) -> Progress:
+        target = jnp.where(stopped, 0, pace.target)
+        task = replace(self.task, x0=None, key=None)
+        leg = legs.Leg(task=task, start=self._own(progress), target=self._own(target))
+        return run_single(leg) if self.plan is None else run_batch(leg, self.plan)
+
+    def report(self, progress: Progress) -> Result:
+        return self._apply(
+            legs.report, (replace(self.task, x0=None, key=None), self._own(progress))
+        )
+
+
+def run_observed(
+    task: Task,
+    observer: Observer,
+    bar: Bar | None,
+    keeper: Keeper | None,
+    devices: Devices,
+    plan: Plan | None = None,
+) -> Result:
+    """One solve, or the batch that `plan` describes."""
+    observer = replace(observer, bar=bar)
+    if not is_under_trace(task):
+        try:
+            return _from_the_host(task, observer, keeper, devices, plan)
+        finally:
+            if observer.bar is not None:
+                observer.bar.close()
+    if keeper is not None:
+        raise TypeError(
+            "`checkpoint` writes files, so it cannot work under `jit`, `vmap` or `grad`."
+        )
+
+    def leg(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        progress, stopped, pace, live = carry
+        progress = wave.travel(progress, stopped, pace)
+        stop, pace = on_host(progress.state, pace, live)
+        return (
+            progress,
+            stopped | stop,
+            pace,
+            jnp.any(is_running(progress.state) & ~stopped & ~stop),
+        )
+
+    progress = (wave := Wave(task, plan)).begin()
+    carry = (progress, jnp.zeros(progress.state.status.shape, bool), observer.first_pace(), True)
+    shapes = jax.eval_shape(lambda: carry[1:3])
+    on_host = functools.partial(jax.pure_callback, observer, shapes, vmap_method="sequential")
+    return wave.report(lax.while_loop(lambda carry: carry[-1], leg, carry)[0])
+
+
+def _from_the_host(
+    task: Task, observer: Observer, keeper: Keeper | None, devices: Devices, plan: Plan | None
+) -> Result:
+    """Here the callback may itself use JAX, and what it raises reaches the caller."""
+    size = 1 if plan is None else plan.size
+    saved = keeper.resume(task, plan is not None, devices) if keeper else None
+    ended: list[Result] = [] if saved is None or saved.ended is None else [saved.ended]
+    first, last_call = 0 if saved is None else saved.first, -1
+    while first < size:
+        count = saved.count if saved else min(_wave_size(task, observer, plan), size - first)
+        wave = Wave(
+            task if count == size else _rows(task, first, count), plan and replace(plan, size=count)
+        )
+        progress = saved.progress if saved else wave.begin()
+        origin = saved.origin if saved else progress.state.x
+        watcher = replace(observer, others=(first, size - first - count))
+        pace = watcher.first_pace(int(np.max(progress.state.num_steps)), last_call)
+        stopped, live, saved = np.zeros(progress.state.status.shape, bool), True, None
+        while live:
+            progress = jax.block_until_ready(wave.travel(progress, stopped, pace))
+            snapshot = functools.partial(_snapshot, first, count, ended, progress, origin)
+            save = functools.partial(keeper.save_if_cheap, snapshot) if keeper else None
+            stop, pace = as_on_first_host(watcher(progress.state, pace, save=save), devices)
+            stopped = stopped | stop
+            live = bool(np.any(np.asarray(is_running(progress.state)) & ~stopped))
+        last_call = int(pace.last_call)
+        if (first := first + count) == size and keeper is not None:
+            keeper.save(snapshot())
+        ended.append(wave.report(progress))
+    return _joined(ended)
+
+
+def _snapshot(first: int, count: int, ended: list[Result], *rest: Any) -> Snapshot:
+    return Snapshot(first, count, _joined(ended) if ended else None, *rest)
+
+
+def _wave_size(task: Task, observer: Observer, plan: Plan | None) -> int:
+    if plan is None or observer.callback is not None:
+        return 1 if plan is None else plan.size
+    most = _WAVE_SOLVES * plan.workers * (1 if jax.default_backend() == "cpu" else 16)
+    own = bytes_in((legs.begin.eval_shape(one_solve(task)), one_solve(Each(split(task)[0]))))
+    return max(min(most, _WAVE_BYTES // own), plan.workers)
+
+
+def _rows(task: Task, first: int, count: int) -> Task:
+    contents, fill = split(task)
+    return fill(
+        [Each(jax.tree.map(lambda leaf: leaf[first : first + count], part)) for part in contents]
+    )
+
+
+def _joined(results: list[Result]) -> Result:
+    def join(*parts: Any) -> jax.Array:
+        whole = np.concatenate([np.asarray(bits_of(part)) for part in parts])
+        return from_bits(jax.device_put(whole), key_type(parts[0]))
+
+    return results[0] if len(results) == 1 else jax.tree.map(join, *results)

@@ -1,0 +1,132 @@
+"""The host's side of a run in legs: their length, the user's `callback`, and the progress bar."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from jaxopt_lectures.core.options import check_count
+from jaxopt_lectures.core.records import record
+from jaxopt_lectures.core.status import Status
+
+_PERIOD = 1000  # Milliseconds between calls, unless the user counts in steps.
+_LEG = 250  # Milliseconds that a leg should take,
+_GROWTH = 8  # though none is more than this many times as long as the last.
+_WRAP = 2**31  # The clock and the counters must fit an int32.
+
+
+@record
+class Pace:
+    """The next leg goes from step `origin` to step `target`, and began at the time `began`."""
+
+    origin: Any
+    target: Any
+    began: Any
+    last_call: Any
+
+
+class Bar:
+    """Counts a run's steps, or the solves of a batch that have ended. It opens at its first use."""
+
+    def __init__(self, total: int, unit: str) -> None:
+        self._total, self._unit = total, unit
+        self._bar: Any = None
+
+    def show(self, done: int, note: str) -> None:
+        if self._bar is None:
+            self._bar = tqdm(total=self._total, unit=self._unit, initial=done, postfix=note)
+        self._bar.set_postfix_str(note, refresh=False)
+        self._bar.update(done - self._bar.n)
+
+    def close(self, is_complete: bool = False) -> None:
+        if self._bar is not None:
+            self._bar.total = self._bar.n if is_complete else self._bar.total
+            self._bar.close()
+        self._bar = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Observer:
+    """It keeps no count itself, so a compiled loop can call it too.
+
+    Attributes:
+        others: The solves of a batch that come before those on show, and after them.
+    """
+
+    callback: Callable[[Any], Any] | None
+    every: int | None
+    bar: Bar | None = None
+    others: tuple[int, int] = (0, 0)
+
+    @classmethod
+    def of(cls, callback: Any, every: Any, progress: Any, checkpoint: Any) -> "Observer | None":
+        """None if nobody is watching."""
+        if every is not None and callback is None and checkpoint is None:
+            raise ValueError("`callback_every` was given without a `callback` or a `checkpoint`.")
+        if not (callback is None or callable(callback)):
+            raise TypeError(f"`callback` must be a function of the state, got {callback!r}.")
+        if callback is None and checkpoint is None and not progress:
+            return None
+        return cls(callback, None if every is None else check_count("callback_every", every, 1))
+
+    def first_pace(self, steps: int = 0, last_call: int = -1) -> Pace:
+        return self._pace(steps, 1, last_call)
+
+    def _pace(self, steps: int, length: int, last_call: int) -> Pace:
+        target = min(steps + length, _WRAP - 1)
+        if self.every is not None:
+            target = min(target, (steps // self.every + 1) * self.every)
+        origin, end, began, last = map(np.int32, (steps, target, _now(), last_call))
+        return Pace(origin=origin, target=end, began=began, last_call=last)
+
+    def is_due(self, state: Any, pace: Pace) -> bool:
+        """Whether the callback, or a checkpoint, should see the `state` after this leg."""
+        if self.every is not None:
+            reached = np.max(np.asarray(state.num_steps)) == pace.target
+            return bool(reached and pace.target % self.every == 0)
+        ended = not np.any(np.asarray(state.status) == Status.RUNNING)
+        return bool(ended or pace.last_call < 0 or _since(int(pace.last_call)) >= _PERIOD)
+
+    def next_length(self, pace: Pace) -> int:
+        length = int(pace.target) - int(pace.origin)
+        return min(max(length * _LEG // max(_since(int(pace.began)), 1), 1), _GROWTH * length)
+
+    def __call__(
+        self, state: Any, pace: Pace, live: Any = True, save: Callable[[], None] | None = None
+    ) -> tuple[np.ndarray, Pace]:
+        """Which solves to stop, and the next leg. Under `vmap`, a lane may no longer be `live`."""
+        stop, last_call = np.zeros(np.shape(state.status), bool), int(pace.last_call)
+        length = self.next_length(pace)
+        if live and self.is_due(state, pace):
+            if save is not None:
+                save()
+            answer = self.callback and self.callback(state)
+            if isinstance(answer, bool) or getattr(answer, "dtype", None) == np.dtype(bool):
+                stop |= np.asarray(answer)
+            last_call = _now()
+        if live and self.bar is not None:
+            self._show(self.bar, state, stop)
+        return stop, self._pace(int(pace.target), length, last_call)
+
+    def _show(self, bar: Bar, state: Any, stop: np.ndarray) -> None:
+        ended, steps = (
+            (np.asarray(state.status) != Status.RUNNING) | stop,
+            np.asarray(state.num_steps),
+        )
+        if ended.ndim:
+            bar.show(self.others[0] + int(ended.sum()), f"step {steps.max()}")
+        else:
+            bar.show(int(steps), f"value {float(state.value):.6g}")
+        if ended.all() and not self.others[1]:
+            bar.close(is_complete=True)
+
+
+def _now() -> int:
+    return time.monotonic_ns() // 10**6 % _WRAP
+
+
+def _since(then: int) -> int:
+    return (_now() - then) % _WRAP

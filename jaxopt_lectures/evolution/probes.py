@@ -1,0 +1,92 @@
+"""Tests the point at which a continuous search has halted.
+
+A population can shrink onto a point that is no minimum. So pairs of opposite probes go out along
+every axis, and in some random directions, at lengths from rounding up to the point's own size. An
+axis on which they see no change is then probed ever farther out.
+"""
+
+import dataclasses
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lectures.core.records import record
+
+_NEAR, _FAR = 8, 4  # The lengths up to the point's size, and beyond it.
+_NEAREST, _STRIDE = 0.75, -0.5  # The first length, and the ratio of far ones, as powers of ε.
+_OBLIQUE = 4  # Directions besides the axes.
+_LOST = 16  # With nothing finite known, probes are so many times as many, and as long.
+
+
+@record
+class Trial:
+    """A run's `claim` for the point `anchor`, which had the `value`.
+
+    Attributes:
+        done: Generations of probes so far, or −1 if none are under way.
+        mute: The axes along which they have seen no change.
+        verdict: The claim, once they have found nothing lower.
+    """
+
+    anchor: jax.Array
+    value: jax.Array
+    optimality: jax.Array
+    claim: jax.Array
+    done: jax.Array
+    mute: jax.Array
+    verdict: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Probes:
+    """Those of `trial`, in generations of `count`."""
+
+    trial: Trial
+    count: int
+    eps: float
+
+    @property
+    def _rounds(self) -> tuple[int, int]:
+        """Generations for all the near lengths, and for each far one."""
+        size, pairs = len(self.trial.anchor), self.count // 2
+        return -(-_NEAR * (size + _OBLIQUE) // pairs), -(-size // pairs)
+
+    def _layout(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Each probe's direction and rung, and whether the rung is a far one."""
+        size, pairs, done = len(self.trial.anchor), self.count // 2, self.trial.done
+        (near, far), pair = self._rounds, jnp.arange(self.count, dtype=jnp.int32) % pairs
+        is_far = (done >= near) & jnp.isfinite(self.trial.value)
+        rung, direction = jnp.divmod(done * pairs + pair, size + _OBLIQUE)
+        stage, turn = jnp.divmod(done - near, far)
+        direction = jnp.where(is_far, (turn * pairs + pair) % size, direction)
+        return direction, jnp.where(is_far, stage, rung % _NEAR), is_far
+
+    def offsets(self, key: jax.Array, sizes: jax.Array, is_curved: jax.Array) -> jax.Array:
+        (direction, rung, is_far), size = self._layout(), len(sizes)
+        twin = jnp.arange(self.count) % (self.count // 2)
+        noise = jax.random.normal(key, (self.count // 2, size + 1), sizes.dtype)[twin]
+        height = (rung[:, None] + jax.scipy.special.ndtr(noise[:, :1])) / _NEAR
+        lengths = self.eps ** (_NEAREST * (1 - height))
+        # Where a transform is flat, only a long way back shows a slope.
+        lengths = jnp.where(is_curved & (height > 0.5), 2 * height - 1, lengths)
+        farther = self.trial.mute * self.eps ** (_STRIDE * (rung[:, None] + 1).astype(sizes.dtype))
+        along = jnp.where(
+            direction[:, None] < size, direction[:, None] == jnp.arange(size), noise[:, 1:]
+        )
+        offsets = jnp.where(is_far, farther, lengths) * along
+        offsets = jnp.where(
+            jnp.isfinite(self.trial.value), offsets, _LOST * height**3 * noise[:, 1:]
+        )
+        signs = jnp.where(jnp.arange(self.count) < self.count // 2, 1, -1)[:, None]
+        return (signs * offsets * sizes).astype(sizes.dtype)
+
+    def after(self, values: jax.Array, margin: jax.Array) -> tuple[Trial, jax.Array]:
+        """The trial after these probes, and whether they were the last."""
+        trial, (near, far) = self.trial, self._rounds
+        changed = ~(jnp.abs(values - trial.value) <= margin)
+        axes = self._layout()[0][:, None] == jnp.arange(len(trial.anchor))
+        mute = trial.mute & ~jnp.any(axes & changed[:, None], axis=0)
+        needed = jnp.where(jnp.any(mute), near + _FAR * far, near)
+        needed = jnp.where(jnp.isfinite(trial.value), needed, _LOST * near)
+        return replace(trial, done=trial.done + 1, mute=mute), trial.done + 1 >= needed

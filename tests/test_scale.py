@@ -1,0 +1,108 @@
+"""Several devices, several processes, and data that stay on the host."""
+
+import os
+import pathlib
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxopt_lectures as jl
+from jaxopt_lectures.core import rows
+from jaxopt_lectures.drivers import stretches
+from tests import models
+from tests.helpers import assert_close
+
+ROOT = pathlib.Path(__file__).parent.parent
+
+
+def launch(script, *arguments, devices):
+    settings = {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": str(devices),
+        "JAX_ENABLE_X64": "1",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    }
+    command = [sys.executable, "-m", f"tests.scripts.{script}", *map(str, arguments)]
+    return subprocess.Popen(
+        command, cwd=ROOT, env=os.environ | settings, stdout=subprocess.PIPE, text=True
+    )
+
+
+@pytest.mark.parametrize(
+    "checks",
+    [
+        "batches populations",
+        "finite_sums clusters",
+        pytest.param("mixtures maps", marks=pytest.mark.exhaustive),
+        pytest.param("chains tracks", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_four_devices_give_the_answers_of_one(checks):
+    with launch("four_devices", *checks.split(), devices=4) as process:
+        assert process.wait() == 0
+
+
+def test_two_processes_give_the_answers_of_one(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as vacant:
+        port = vacant.getsockname()[1]
+    processes = [launch("two_hosts", port, rank, tmp_path, devices=2) for rank in range(2)]
+    try:
+        assert all("4 devices agree" in one.communicate(timeout=200)[0] for one in processes)
+    finally:
+        for process in processes:
+            process.kill()
+
+
+@pytest.fixture
+def mapped(tmp_path, monkeypatch):
+    """Maps an array from a file, which counts as large."""
+    monkeypatch.setattr(rows, "LARGEST_MAPPED", 1000)
+
+    def map_from_file(array):
+        np.save(tmp_path / "data.npy", array)
+        return np.load(tmp_path / "data.npy", mmap_mode="r")
+
+    return map_from_file
+
+
+@pytest.mark.parametrize("solver", [jl.LBFGS(), jl.Optax(optax.sgd(0.1), 64, max_steps=20)])
+def test_a_finite_sum_streams_from_a_file(mapped, solver):
+    def solve(data):
+        problem = jl.FiniteSum(lambda w, row: (row[:2] @ w - row[2]) ** 2, data)
+        return jl.solve(problem, np.zeros(2), solver, key=models.KEY).x
+
+    data = np.random.default_rng(0).normal(size=(5000, 3))
+    assert_close(solve(file := mapped(data)), solve(data))
+    assert "5000,3" not in str(jax.make_jaxpr(lambda: solve(file))())
+
+
+@pytest.mark.parametrize(
+    "model", [jl.em.KMeans, pytest.param(jl.em.GaussianMixture, marks=pytest.mark.exhaustive)]
+)
+def test_points_stream_from_a_file(mapped, model):
+    def solve(data):
+        return jl.solve(model(data, 2), solver=jl.EM(max_steps=3)).x
+
+    data = models.blobs(np.random.default_rng(0), 70_000)
+    assert_close(solve(file := mapped(data)), solve(data))
+    assert "70000,2" not in str(jax.make_jaxpr(lambda: solve(file))())
+
+
+def test_a_batch_streams_in_stretches_of_bounded_size(mapped, monkeypatch):
+    monkeypatch.setattr(stretches, "_MOST_BYTES", 4 * 50 * 8)
+    assert stretches.stretch_length(10_000, 2, 1, 50 * 8) == 4
+    curves = mapped(np.random.default_rng(0).normal(size=(37, 50)))
+    runs = jl.solve_batch(jl.Objective(lambda x, y: ((x - y) ** 2).sum(), jl.each(curves)), 0.0)
+    assert_close(runs.x, curves.mean(axis=1))
+
+
+def test_devices_that_cannot_be_used_are_refused():
+    with pytest.raises(ValueError, match="has neither"):
+        jl.minimize(lambda x: x**2, 1.0, devices=jax.devices())
+    with pytest.raises(TypeError, match="must be a list"):
+        jl.multistart(jl.Objective(lambda x: x**2), np.ones(2), devices=4)
