@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all contract lint docs figures bench
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/logistic_regression.py
@@ -15,10 +15,19 @@ test: $(VENV)/.has-test
 test-all: $(VENV)/.has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal --all
 
+contract: $(VENV)/.has-contract
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal tests/test_contract.py
+
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.has-docs
+	$(BIN)/mkdocs build --strict --quiet
+
+figures: $(VENV)/.has-plot
+	sed -n '/^```python/,/^```$$/{/^```/!p;}' docs/tour.md | (cd docs/figures && $(abspath $(BIN))/python -)
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks

@@ -6,6 +6,7 @@ import sys
 
 NEEDS = {
     "multistart": ["optimistix"],
+    "scale": [],
     "large_problem": ["optimistix"],
     "batch_fit": ["optimistix"],
     "training": [],
@@ -19,8 +20,12 @@ NEEDS = {
     "cutest_constrained": ["sif2jax"],
 }
 
+# The others are held to references that float32 cannot reach, or choose their own precisions.
+IN_BOTH_PRECISIONS = ("multistart", "scale", "large_problem", "batch_fit", "batch_qp", "em")
+
 for name, packages in NEEDS.items():
     if missing := [package for package in packages if importlib.util.find_spec(package) is None]:
         print(f"Skipping {name}, which needs {' and '.join(missing)}.", flush=True)
     else:
-        subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
+        for flags in ([], ["--float32"]) if name in IN_BOTH_PRECISIONS else ([],):
+            subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *flags], check=True)

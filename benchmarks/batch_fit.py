@@ -70,7 +70,6 @@ def compare(count: int) -> Iterator[tuple[str, ...]]:
 
 def at_scale(count: int) -> tuple[str, ...]:
     """For a new process: the time, and its peak memory beyond the data and the results."""
-    jax.config.update("jax_enable_x64", True)
     curves, fits = make_curves(count), []
     seconds = harness.seconds(lambda: fits.append(jl.curve_fit(peak, T, jl.each(curves), GUESS)))
     unit = 1 if sys.platform == "darwin" else 1024

@@ -60,7 +60,6 @@ def measure(
 def measure_peer() -> dict[str, tuple[float, float]]:
     """In a process of its own, with more threads: with few, its batched LAPACK calls deadlock."""
     os.environ["NPROC"] = str(max(8, os.cpu_count() or 1))
-    jax.config.update("jax_enable_x64", True)
     return measure({"qpax": peer}, random_programs())
 
 

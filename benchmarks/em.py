@@ -153,7 +153,6 @@ def accelerations() -> Iterator[list[str]]:
 
 def scale(count: int) -> list[str]:
     """The peak memory counts from when the data have been made, and covers the start too."""
-    jax.config.update("jax_enable_x64", True)
     points = blobs(count, 8, 8, 5.0)
     before = peak_mebibytes()
     problem, solver = jl.em.GaussianMixture(points, 8), jl.EM(max_steps=5)

@@ -26,7 +26,6 @@ def one_max() -> jl.Result:
 
 
 def memory_of_one_max() -> float:
-    jax.config.update("jax_enable_x64", True)
     jax.block_until_ready(one_max())
     return peak_mebibytes()
 

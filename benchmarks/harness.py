@@ -17,14 +17,17 @@ _PATIENCE = 2.0  # Seconds per contender after which no further round starts.
 
 
 def start(description: str | None, parser: argparse.ArgumentParser | None = None) -> Any:
-    """Read the command line, turn float64 on, and say where the benchmark runs."""
+    """Read the command line, set the precision, and say where the benchmark runs."""
     parser = parser or argparse.ArgumentParser()
     parser.description = description
+    parser.add_argument("--float32", action="store_true")
     options = parser.parse_args()
-    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_enable_x64", not options.float32)
+    os.environ["JAX_ENABLE_X64"] = str(not options.float32)  # For the processes that it starts.
     print(
         f"\n{(description or '').splitlines()[0]}\n\nJAX {jax.__version__} on "
-        f"{jax.devices()[0].device_kind}, {os.cpu_count()} {platform.machine()} cores, "
+        f"{jax.device_count()} × {jax.devices()[0].device_kind}, in {jax.numpy.zeros(0).dtype}; "
+        f"{os.cpu_count()} {platform.machine()} cores, "
         f"Python {platform.python_version()}.\n"
     )
     return options

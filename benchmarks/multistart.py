@@ -67,7 +67,6 @@ def compare(count: int, uneven: bool) -> Iterator[tuple[str, ...]]:
 
 def first_call(name: str) -> float:
     """The time to compile and run, for a process that has done neither yet."""
-    jax.config.update("jax_enable_x64", True)
     return harness.seconds(contenders(*workload(4096, uneven=False))[name])
 
 

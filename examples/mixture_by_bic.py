@@ -32,12 +32,7 @@ def main(picture: str = "mixture_by_bic.png", counts: tuple[int, ...] = (1, 2, 3
     left, right = figure.subplots(1, 2)
     left.plot(counts, list(scores.values()), "o-")
     left.set(xlabel="components", ylabel="BIC", xticks=counts)
-    right.scatter(*points.T, c=problems[best].posterior(fits[best]).labels, s=6)
-    angles = np.linspace(0, 2 * np.pi, 100)
-    for mean, covariance in zip(*fits[best][1:], strict=True):
-        outline = 2 * np.linalg.cholesky(covariance) @ [np.cos(angles), np.sin(angles)]
-        right.plot(*(mean[:, None] + outline), "k")
-    right.set(title="two standard deviations", aspect="equal")
+    jl.plot.mixture(problems[best], fits[best], ax=right)
     figure.savefig(picture)
     return best
 

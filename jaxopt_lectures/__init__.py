@@ -1,6 +1,6 @@
 """Optimisers on JAX: a problem says what to minimise, a solver steps, and a driver runs it."""
 
-from jaxopt_lectures import em, genomes, losses, priors, rules, transforms
+from jaxopt_lectures import em, genomes, losses, plot, priors, rules, transforms
 from jaxopt_lectures.api import curve_fit, least_squares, minimize, multistart, solve, solve_batch
 from jaxopt_lectures.conic.files.reader import read_problem
 from jaxopt_lectures.conic.interior_point import InteriorPoint
@@ -15,7 +15,7 @@ from jaxopt_lectures.core.finite_sum import FiniteSum
 from jaxopt_lectures.core.least_squares import LeastSquares
 from jaxopt_lectures.core.objective import Objective
 from jaxopt_lectures.core.result import FitResult, MultistartResult, Result
-from jaxopt_lectures.core.solver import Solver
+from jaxopt_lectures.core.solver import Solver, State
 from jaxopt_lectures.core.status import Status
 from jaxopt_lectures.drivers.chain import Chain
 from jaxopt_lectures.drivers.checkpoints.archive import CheckpointError
@@ -89,6 +89,7 @@ __all__ = [
     "Result",
     "SemidefiniteProgram",
     "Solver",
+    "State",
     "Status",
     "WolfeSearch",
     "as_optax",
@@ -104,6 +105,7 @@ __all__ = [
     "losses",
     "minimize",
     "multistart",
+    "plot",
     "priors",
     "read_problem",
     "rules",

@@ -14,10 +14,8 @@ from jaxopt_lectures.core.least_squares import LeastSquares
 from jaxopt_lectures.core.objective import Objective
 from jaxopt_lectures.core.options import check_count
 from jaxopt_lectures.core.problem import Problem
-from jaxopt_lectures.core.records import PyTree, Scalar, Static
 from jaxopt_lectures.core.result import FitResult, MultistartResult, Result
 from jaxopt_lectures.core.solver import Solver
-from jaxopt_lectures.core.trees import constant
 from jaxopt_lectures.defaults import default_solver
 from jaxopt_lectures.drivers.best import best_run
 from jaxopt_lectures.drivers.chain import run_stages
@@ -30,6 +28,8 @@ from jaxopt_lectures.drivers.observer import Bar, Observer
 from jaxopt_lectures.drivers.schedule import Plan, run_batch, run_single
 from jaxopt_lectures.fitting.curves import curve_problem
 from jaxopt_lectures.fitting.error_bars import error_bars
+from jaxopt_lectures.pytrees.records import PyTree, Scalar, Static
+from jaxopt_lectures.pytrees.trees import constant
 
 
 @on_any_mesh
@@ -195,7 +195,7 @@ def multistart(
     """
     _check_key(keywords.get("key"))
     if isinstance(starts, numbers.Integral):
-        keywords["drawn"] = int(starts)
+        keywords["_drawn"] = int(starts)
         _check_problem(problem)
         # `_batch` splits the key, so the starts get one from outside that family.
         key = jax.tree.map(lambda key: jax.random.fold_in(key, 2**31 - 1), keywords.get("key"))
@@ -221,7 +221,7 @@ def _batch(
     progress: bool = False,
     checkpoint: str | os.PathLike[str] | None = None,
     devices: Sequence[Any] | None = None,
-    drawn: int | None = None,
+    _drawn: int | None = None,
 ) -> tuple[Problem, Result]:
     """The staged problem, and its runs, which have no derivatives yet."""
     _check_key(key)
@@ -235,7 +235,7 @@ def _batch(
             "`solver`, in `each`."
         )
     # Starts that were drawn may round differently elsewhere, so their count stands for them.
-    call |= {x0_name: drawn or x0, "key": key, "history": history, "max_steps": max_steps}
+    call |= {x0_name: _drawn or x0, "key": key, "history": history, "max_steps": max_steps}
     call["keep_state"] = keep_state
     if key is None and getattr(solver, "_is_random", False):
         key = jax.random.key(0)

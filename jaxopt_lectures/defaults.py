@@ -13,11 +13,11 @@ from jaxopt_lectures.constrained.sqp import SQP
 from jaxopt_lectures.core.chart import Chart
 from jaxopt_lectures.core.flat import FlatView
 from jaxopt_lectures.core.least_squares import LeastSquares
-from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.core.solver import Solver
 from jaxopt_lectures.em.model import Model
 from jaxopt_lectures.em.solver import EM
 from jaxopt_lectures.fitting.levenberg_marquardt import LevenbergMarquardt
+from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.training.choice import descent_method
 from jaxopt_lectures.training.optax_solver import Optax
 
@@ -25,7 +25,7 @@ _SQP_VARIABLES, _SQP_ENTRIES = 500, 2**21  # The latter in the constraints' Jaco
 
 
 def default_solver(problem: Any, x: PyTree, **options: Any) -> Solver:
-    """The first that applies, in the order that docs/solving.md gives."""
+    """The first that applies, in the order that docs/choosing.md gives."""
     if isinstance(problem, ConicProgram):
         return InteriorPoint(**options)
     if isinstance(problem, Model):

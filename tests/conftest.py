@@ -10,6 +10,10 @@ import pytest
 jax.config.update("jax_enable_x64", True)
 
 
+def pytest_report_header():
+    return f"JAX {jax.__version__} on {jax.device_count()} × {jax.devices()[0].device_kind}"
+
+
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run what is sampled or exhaustive")
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import json
+import pathlib
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -182,6 +184,7 @@ def offsets(x, target):
 
 
 START = np.array([-1.0, 2.0])
+LAYOUTS = pathlib.Path(__file__).parent / "fixtures" / "format_1" / "states.json"
 
 
 def test_every_exported_solver_is_here():
@@ -373,12 +376,20 @@ def test_lowers_for_cuda_and_stays_on_the_device(entry):
     text = jax.export.export(jax.jit(solve), platforms=["cuda"])(starts).mlir_module()
     calls = re.findall(r"custom_call @(\S+)", text)
     assert "stablehlo.while" in text and not any("callback" in c or "lapack" in c for c in calls)
+    if entry.has_function:  # Which has no product of its own. A GPU's default has three digits.
+        assert all("HIGHEST" in line for line in re.findall(r"stablehlo.dot_general.*", text))
 
 
-def test_a_step_keeps_shapes_and_dtypes(entry):
+def test_a_step_keeps_shapes_and_dtypes(entry, solver_name):
     problem = entry.pose(valley, 1.5, 1.0)
     solver = entry.make(tol=1e-3)
     first = jax.eval_shape(solver.init, problem, START.astype(np.float32))
     chex.assert_trees_all_equal_shapes_and_dtypes(
         first, jax.eval_shape(solver.step, problem, first)
     )
+    # Checkpoints hold these. To change them, raise the format and write a migration.
+    layout = {
+        jax.tree_util.keystr(path): f"{leaf.dtype}{list(leaf.shape)}"
+        for path, leaf in jax.tree.leaves_with_path(first)
+    }
+    assert layout == json.loads(LAYOUTS.read_text())[solver_name]

@@ -21,7 +21,8 @@ PAGES = {
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_page(page, tmp_path, request):
+def test_page(page, tmp_path, request, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     if page != "README.md":
         request.getfixturevalue("quick_compilation")
     code = "\n".join(PAGES[page])

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxopt_lectures.conic.size import check_size
 from jaxopt_lectures.core.each import Each, is_each
-from jaxopt_lectures.core.trees import is_traced
+from jaxopt_lectures.pytrees.trees import is_traced
 
 
 def as_array(name: str, value: Any) -> Any:

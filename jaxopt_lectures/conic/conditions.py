@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from jaxopt_lectures.conic.scaling import scaling_of
 from jaxopt_lectures.core.problem import Conditions, Solution
-from jaxopt_lectures.core.trees import constant
 from jaxopt_lectures.linalg.products import dot
+from jaxopt_lectures.pytrees.trees import constant
 
 if TYPE_CHECKING:
     from jaxopt_lectures.conic.program import ConicProgram

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 
 from jaxopt_lectures.conic.form import Form
 from jaxopt_lectures.conic.newton import Point
-from jaxopt_lectures.core.records import record
 from jaxopt_lectures.linalg.products import diagonal, dot, max_norm, vecmat
+from jaxopt_lectures.pytrees.records import record
 
 _LEAST = 0.2  # A size counts as at least this power of ε times that of its like.
 _MARGIN = 16  # In machine epsilons: what a certificate gains must be more than rounding.

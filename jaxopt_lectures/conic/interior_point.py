@@ -15,11 +15,11 @@ from jaxopt_lectures.conic.scaling import Scaling, scaling_of
 from jaxopt_lectures.core.flat import as_start
 from jaxopt_lectures.core.options import check_scalars
 from jaxopt_lectures.core.problem import Multipliers
-from jaxopt_lectures.core.records import PyTree, record, spec
 from jaxopt_lectures.core.solver import Method, State
 from jaxopt_lectures.core.status import Status, first_that_holds
-from jaxopt_lectures.core.trees import select
 from jaxopt_lectures.linalg.products import dot, max_norm
+from jaxopt_lectures.pytrees.records import PyTree, record, spec
+from jaxopt_lectures.pytrees.trees import select
 
 # Errors are powers of the machine epsilon. These pairs hold one that ends a run at once, and the
 # steps without progress after which `_ENOUGH` does.

@@ -18,9 +18,9 @@ from jaxopt_lectures.conic.cones.product import Pairs
 from jaxopt_lectures.conic.form import Form
 from jaxopt_lectures.conic.kkt import KKTSystem
 from jaxopt_lectures.conic.rows import Rows
-from jaxopt_lectures.core.records import record
-from jaxopt_lectures.core.trees import select
 from jaxopt_lectures.linalg.products import dot, max_norm
+from jaxopt_lectures.pytrees.records import record
+from jaxopt_lectures.pytrees.trees import select
 
 _TO_BOUNDARY = 0.99  # The part of the way to a cone's boundary that a step may go.
 _MOST_PASSES = 4  # Of iterative refinement,

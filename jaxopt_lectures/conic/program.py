@@ -23,8 +23,8 @@ from jaxopt_lectures.core.box import Box
 from jaxopt_lectures.core.each import one_solve
 from jaxopt_lectures.core.options import store_setting
 from jaxopt_lectures.core.problem import BatchSizes, Conditions, Multipliers, Problem, Solution
-from jaxopt_lectures.core.records import PyTree, Scalar, spec
 from jaxopt_lectures.linalg.products import dot, vecmat
+from jaxopt_lectures.pytrees.records import PyTree, Scalar, spec
 
 Constraint = tuple[Cone, jax.Array, jax.Array]  # A cone, and its parts of Cᵀ and of b.
 

@@ -11,7 +11,7 @@ from jaxopt_lectures.conic.program import ConicProgram, Constraint
 from jaxopt_lectures.core.bounds import Bounds
 from jaxopt_lectures.core.options import is_known
 from jaxopt_lectures.core.problem import BatchSizes
-from jaxopt_lectures.core.records import PyTree, spec
+from jaxopt_lectures.pytrees.records import PyTree, spec
 
 
 class _Polyhedral(ConicProgram):

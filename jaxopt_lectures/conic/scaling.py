@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_lectures.conic.form import Form
-from jaxopt_lectures.core.records import record
 from jaxopt_lectures.linalg.products import outer
+from jaxopt_lectures.pytrees.records import record
 
 _PASSES = 8  # Of Ruiz's method; each halves the logarithm of a row's or column's norm.
 # In machine epsilons. Inequalities that leave a single point may, once rounded, leave none, and

@@ -14,12 +14,12 @@ from jaxopt_lectures.conic.cones.semidefinite import Semidefinite
 from jaxopt_lectures.conic.program import ConicProgram, Constraint
 from jaxopt_lectures.core.bounds import Bounds
 from jaxopt_lectures.core.each import Each, is_each
-from jaxopt_lectures.core.records import PyTree, spec
+from jaxopt_lectures.pytrees.records import PyTree, spec
 
 
 @spec
 class SemidefiniteProgram(ConicProgram):
-    """Minimise cᵀx with Σᵢ xᵢ F[k][i] − F0[k] ⪰ 0 for each block k.
+    """Minimise cᵀx with Σᵢ xᵢ `F[k][i]` − F0[k] ⪰ 0 for each block k.
 
     Attributes:
         c: The cost, of length m.

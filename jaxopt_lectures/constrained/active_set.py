@@ -9,11 +9,11 @@ from jax import lax
 
 from jaxopt_lectures.constrained.model import Model
 from jaxopt_lectures.constrained.subproblem import ActiveSet, Step, elastic, on_bounds
-from jaxopt_lectures.core.records import record
-from jaxopt_lectures.core.trees import select, when
 from jaxopt_lectures.linalg.products import diagonal, dot, gram, matvec, max_norm, vecmat
 from jaxopt_lectures.linalg.shifted import Triangle, triangle_of
 from jaxopt_lectures.linalg.symmetric import detach
+from jaxopt_lectures.pytrees.records import record
+from jaxopt_lectures.pytrees.trees import select, when
 
 _STIFFNESS = -0.4  # The weight γ of the active constraints, as a power of ε.
 _PASSES = 4  # Of the method of multipliers. Each gains a factor of about γ.

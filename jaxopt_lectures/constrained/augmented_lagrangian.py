@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from jaxopt_lectures.constrained.penalty import PenaltyMethod
-from jaxopt_lectures.core.records import spec
+from jaxopt_lectures.pytrees.records import spec
 
 
 @spec

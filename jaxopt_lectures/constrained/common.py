@@ -9,8 +9,8 @@ from jaxopt_lectures.core.box import Box
 from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.function_problem import check_function_problem
 from jaxopt_lectures.core.options import check_scalars
-from jaxopt_lectures.core.records import record
 from jaxopt_lectures.linalg.products import generic_vector, max_norm
+from jaxopt_lectures.pytrees.records import record
 
 ACCEPTABLE = 0.45  # A relative error below this power of ε is converged, if it no longer falls.
 _KICK = 0.05  # Relative to the size of x.

@@ -11,8 +11,8 @@ from jaxopt_lectures.constrained.curvature import damped_bfgs
 from jaxopt_lectures.constrained.model import Landscape, Sample, Units
 from jaxopt_lectures.constrained.search import Merit, Search
 from jaxopt_lectures.constrained.subproblem import ActiveSet, Step
-from jaxopt_lectures.core.records import record
 from jaxopt_lectures.linalg.products import dot, max_norm
+from jaxopt_lectures.pytrees.records import record
 
 _REACH = 2.0  # The longest step at first, relative to the size of x.
 _DAMPING, _RADIUS = 0.1, 0.5  # At first; see `Advice`.

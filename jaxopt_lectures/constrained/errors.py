@@ -5,8 +5,8 @@ import jax.numpy as jnp
 
 from jaxopt_lectures.constrained.common import guarded, ratio
 from jaxopt_lectures.constrained.model import Extent, Landscape, Sample
-from jaxopt_lectures.core.records import record
 from jaxopt_lectures.linalg.products import generic_vector, matvec, max_norm, vecmat
+from jaxopt_lectures.pytrees.records import record
 
 
 @record

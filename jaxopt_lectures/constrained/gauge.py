@@ -9,8 +9,8 @@ from jax import lax
 from jaxopt_lectures.constrained.common import box_of, nudged, or_one, row_units
 from jaxopt_lectures.core.constraints import Constraints
 from jaxopt_lectures.core.derivatives import Surface
-from jaxopt_lectures.core.records import record
 from jaxopt_lectures.linalg.products import max_norm
+from jaxopt_lectures.pytrees.records import record
 
 EVALUATIONS = 2  # Of the objective's gradient.
 _PROBES = 16  # Of the constraints. With fewer, one in a thousand would be far off by chance.

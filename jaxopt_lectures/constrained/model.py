@@ -12,7 +12,6 @@ from jaxopt_lectures.core.constraints import Constraints
 from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.function_problem import FunctionProblem
 from jaxopt_lectures.core.linear_map import linear_map
-from jaxopt_lectures.core.records import PyTree, record
 from jaxopt_lectures.linalg.products import (
     diagonal,
     dot,
@@ -23,6 +22,7 @@ from jaxopt_lectures.linalg.products import (
     outer,
     vecmat,
 )
+from jaxopt_lectures.pytrees.records import PyTree, record
 
 _FAR_FROM_ONE = 100
 

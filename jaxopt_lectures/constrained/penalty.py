@@ -23,11 +23,11 @@ from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.flat import as_start
 from jaxopt_lectures.core.function_problem import FunctionProblem
 from jaxopt_lectures.core.problem import Multipliers
-from jaxopt_lectures.core.records import PyTree, record, spec
 from jaxopt_lectures.core.solver import Method, State, is_running
 from jaxopt_lectures.core.status import Status, first_that_holds
-from jaxopt_lectures.core.trees import select, when
 from jaxopt_lectures.linalg.products import dot, max_norm
+from jaxopt_lectures.pytrees.records import PyTree, record, spec
+from jaxopt_lectures.pytrees.trees import select, when
 from jaxopt_lectures.smooth.descent import DescentSolver, DescentState
 from jaxopt_lectures.training.choice import descent_method
 

@@ -9,10 +9,10 @@ from jaxopt_lectures.core.constraints import Constraints
 from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.function_problem import FunctionProblem
 from jaxopt_lectures.core.lagrangian import Lagrangian
-from jaxopt_lectures.core.records import record
 from jaxopt_lectures.core.solver import is_running
 from jaxopt_lectures.core.status import Status
 from jaxopt_lectures.linalg.products import max_norm
+from jaxopt_lectures.pytrees.records import record
 from jaxopt_lectures.smooth.descent import DescentState
 
 _PROGRESS = 0.25  # The part of its error that a round may leave.

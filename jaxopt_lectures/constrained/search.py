@@ -9,9 +9,9 @@ from jax import lax
 
 from jaxopt_lectures.constrained.model import Landscape, Model, Sample, Units
 from jaxopt_lectures.constrained.subproblem import Step, correction
-from jaxopt_lectures.core.records import record
-from jaxopt_lectures.core.trees import select, when
 from jaxopt_lectures.linalg.products import dot, matvec, max_norm
+from jaxopt_lectures.pytrees.records import record
+from jaxopt_lectures.pytrees.trees import select, when
 
 _ARMIJO = 1e-4
 _MOST_TRIALS = 40

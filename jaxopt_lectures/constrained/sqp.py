@@ -19,11 +19,11 @@ from jaxopt_lectures.core.flat import as_start
 from jaxopt_lectures.core.function_problem import FunctionProblem
 from jaxopt_lectures.core.options import check_choice
 from jaxopt_lectures.core.problem import Multipliers
-from jaxopt_lectures.core.records import PyTree, record, spec
 from jaxopt_lectures.core.solver import Method, State
 from jaxopt_lectures.core.status import Status, first_that_holds
-from jaxopt_lectures.core.trees import select, when
 from jaxopt_lectures.linalg.products import max_norm, vecmat
+from jaxopt_lectures.pytrees.records import PyTree, record, spec
+from jaxopt_lectures.pytrees.trees import select, when
 from jaxopt_lectures.smooth.terrain import multipliers_at
 
 _GOAL = 0.8  # The strict error that ends a run, as a power of ε.

@@ -11,11 +11,11 @@ from jaxopt_lectures.conic.quadratic import QuadraticProgram
 from jaxopt_lectures.constrained.common import or_one
 from jaxopt_lectures.constrained.model import Model
 from jaxopt_lectures.core.bounds import Bounds
-from jaxopt_lectures.core.records import Static, record
 from jaxopt_lectures.drivers.loop import Task, run
 from jaxopt_lectures.linalg.cholesky import solve_positive_definite
 from jaxopt_lectures.linalg.products import gram, matvec, max_norm, norm, vecmat
 from jaxopt_lectures.linalg.symmetric import detach
+from jaxopt_lectures.pytrees.records import Static, record
 
 _QP_STEPS = 40
 

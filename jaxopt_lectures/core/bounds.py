@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxopt_lectures.core.each import Each, is_each
 from jaxopt_lectures.core.options import check_broadcasts
-from jaxopt_lectures.core.records import PyTree, spec
-from jaxopt_lectures.core.trees import is_traced
+from jaxopt_lectures.pytrees.records import PyTree, spec
+from jaxopt_lectures.pytrees.trees import is_traced
 
 
 @spec

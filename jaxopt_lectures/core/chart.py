@@ -11,8 +11,8 @@ from jaxopt_lectures.core.bounds import Bounds
 from jaxopt_lectures.core.options import is_known
 from jaxopt_lectures.core.prefix import leaf_names, per_leaf
 from jaxopt_lectures.core.priors import Gaussian, Laplace, Prior
-from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.core.transforms import Transform
+from jaxopt_lectures.pytrees.records import PyTree
 
 if TYPE_CHECKING:
     from jaxopt_lectures.core.function_problem import FunctionProblem

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxopt_lectures.core.flat import FlatView
 from jaxopt_lectures.core.problem import Multipliers
-from jaxopt_lectures.core.records import PyTree
+from jaxopt_lectures.pytrees.records import PyTree
 
 if TYPE_CHECKING:
     from jaxopt_lectures.core.function_problem import FunctionProblem

@@ -11,8 +11,8 @@ from jaxopt_lectures.core.chart import Chart
 from jaxopt_lectures.core.flat import FlatView
 from jaxopt_lectures.core.linear_map import linear_map
 from jaxopt_lectures.core.options import check_floating
-from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.linalg.products import matrix_of
+from jaxopt_lectures.pytrees.records import PyTree
 
 if TYPE_CHECKING:
     from jaxopt_lectures.core.function_problem import FunctionProblem, Term

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxopt_lectures.core.records import PyTree, spec
+from jaxopt_lectures.pytrees.records import PyTree, spec
 
 T = TypeVar("T")
 

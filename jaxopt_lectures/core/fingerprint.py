@@ -13,8 +13,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from jaxopt_lectures.core.records import Static
-from jaxopt_lectures.core.trees import is_key
+from jaxopt_lectures.pytrees.records import Static
+from jaxopt_lectures.pytrees.trees import is_key
 
 
 @dataclasses.dataclass

@@ -15,7 +15,6 @@ from jaxopt_lectures.core.objective import as_real_scalar
 from jaxopt_lectures.core.options import store_count
 from jaxopt_lectures.core.prefix import leaf_names
 from jaxopt_lectures.core.problem import BatchSizes
-from jaxopt_lectures.core.records import PyTree, spec
 from jaxopt_lectures.core.rows import (
     block_of,
     left_to_the_compiler,
@@ -24,7 +23,8 @@ from jaxopt_lectures.core.rows import (
     stripes_for,
 )
 from jaxopt_lectures.core.staging import StagedFunction, stage
-from jaxopt_lectures.core.trees import blank
+from jaxopt_lectures.pytrees.records import PyTree, spec
+from jaxopt_lectures.pytrees.trees import blank
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxopt_lectures.core.records import PyTree
+from jaxopt_lectures.pytrees.records import PyTree
 
 
 def start_shapes(x0: PyTree, name: str = "x0") -> PyTree:

@@ -17,11 +17,11 @@ from jaxopt_lectures.core.options import check_choice
 from jaxopt_lectures.core.prefix import check_prefix
 from jaxopt_lectures.core.priors import Prior
 from jaxopt_lectures.core.problem import BatchSizes, Conditions, Problem, Solution
-from jaxopt_lectures.core.records import PyTree, spec
 from jaxopt_lectures.core.staging import stage
 from jaxopt_lectures.core.starts import starts_within
 from jaxopt_lectures.core.stationarity import Stationarity
 from jaxopt_lectures.core.transforms import Transform
+from jaxopt_lectures.pytrees.records import PyTree, spec
 
 T = TypeVar("T")
 Term = Callable[[PyTree], tuple[jax.Array, PyTree]]  # x ↦ (value, aux).

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jaxopt_lectures.core.constraints import Constraints, flat_constraints
 from jaxopt_lectures.core.function_problem import FunctionProblem
 from jaxopt_lectures.core.problem import Conditions, Solution
-from jaxopt_lectures.core.records import PyTree, record, spec
 from jaxopt_lectures.core.stationarity import Stationarity
-from jaxopt_lectures.core.trees import constant
 from jaxopt_lectures.linalg.products import dot
+from jaxopt_lectures.pytrees.records import PyTree, record, spec
+from jaxopt_lectures.pytrees.trees import constant
 
 
 @record

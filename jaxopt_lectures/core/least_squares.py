@@ -13,8 +13,8 @@ from jaxopt_lectures.core.function_problem import FunctionProblem
 from jaxopt_lectures.core.losses import Loss
 from jaxopt_lectures.core.options import check_scalars
 from jaxopt_lectures.core.problem import Conditions, Solution
-from jaxopt_lectures.core.records import PyTree, spec
 from jaxopt_lectures.core.stationarity import FitStationarity
+from jaxopt_lectures.pytrees.records import PyTree, spec
 
 
 @spec

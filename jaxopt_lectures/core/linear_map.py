@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from jaxopt_lectures.core.records import PyTree
+from jaxopt_lectures.pytrees.records import PyTree
 
 
 def linear_map(function: Callable[..., PyTree], *point: PyTree) -> Callable[..., PyTree]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_lectures.core.options import store_number
-from jaxopt_lectures.core.records import Scalar, spec
+from jaxopt_lectures.pytrees.records import Scalar, spec
 
 
 @spec

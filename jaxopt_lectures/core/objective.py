@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxopt_lectures.core.function_problem import FunctionProblem, describe
 from jaxopt_lectures.core.options import check_floating
-from jaxopt_lectures.core.records import PyTree, spec
+from jaxopt_lectures.pytrees.records import PyTree, spec
 
 
 @spec

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 
 from jaxopt_lectures.core.priors import Prior
-from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.core.transforms import Transform
+from jaxopt_lectures.pytrees.records import PyTree
 
 
 def check_prefix(name: str, prefix: PyTree, kind: type) -> None:

@@ -12,9 +12,9 @@ from jax import lax
 from jax.scipy.special import gammaln, multigammaln
 
 from jaxopt_lectures.core.options import check_above, check_broadcasts, store_setting
-from jaxopt_lectures.core.records import spec
 from jaxopt_lectures.core.transforms import PositiveDefinite, Simplex, Transform
 from jaxopt_lectures.linalg.cholesky import cholesky, log_determinant
+from jaxopt_lectures.pytrees.records import spec
 
 
 class Prior(abc.ABC):

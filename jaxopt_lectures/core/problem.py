@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 
 import jax
 
-from jaxopt_lectures.core.records import PyTree, record
+from jaxopt_lectures.pytrees.records import PyTree, record
 
 BatchSizes = tuple[int | None, ...]  # How many examples a solver takes at a time; None for all.
 

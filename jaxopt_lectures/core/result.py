@@ -4,9 +4,10 @@ import jax
 import numpy as np
 
 from jaxopt_lectures.core.problem import Multipliers
-from jaxopt_lectures.core.records import PyTree, record
 from jaxopt_lectures.core.solver import State
 from jaxopt_lectures.core.status import MESSAGES, Status
+from jaxopt_lectures.core.summary import summary
+from jaxopt_lectures.pytrees.records import PyTree, record
 
 
 @record
@@ -38,6 +39,8 @@ class Result(State):
     state: PyTree
     constraint_violation: jax.Array | None = None
 
+    __repr__ = summary
+
     @property
     def success(self) -> jax.Array:
         """Whether the status is `CONVERGED` or `FINISHED`."""
@@ -67,6 +70,8 @@ class MultistartResult(Result):
     runs: Result
     best_index: jax.Array
 
+    __repr__ = summary
+
 
 @record
 class FitResult(Result):
@@ -74,3 +79,5 @@ class FitResult(Result):
 
     standard_errors: PyTree
     covariance: jax.Array
+
+    __repr__ = summary

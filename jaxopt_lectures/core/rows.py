@@ -10,8 +10,8 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jaxopt_lectures.core.each import is_each
-from jaxopt_lectures.core.records import PyTree
-from jaxopt_lectures.core.trees import is_traced
+from jaxopt_lectures.pytrees.records import PyTree
+from jaxopt_lectures.pytrees.trees import is_traced
 
 LARGEST_MAPPED = 2**26  # Bytes of a memory-mapped array that are still copied to the device.
 

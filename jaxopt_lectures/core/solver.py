@@ -11,8 +11,8 @@ from jax import lax
 from jaxopt_lectures.core.flat import start_shapes
 from jaxopt_lectures.core.options import store_count, store_number
 from jaxopt_lectures.core.problem import BatchSizes, Multipliers
-from jaxopt_lectures.core.records import PyTree, Scalar, record, spec
 from jaxopt_lectures.core.status import Status
+from jaxopt_lectures.pytrees.records import PyTree, Scalar, record, spec
 
 
 @record
@@ -61,9 +61,11 @@ class Solver(abc.ABC):
     def init(self, problem: Any, x0: PyTree, key: jax.Array | None = None) -> Any:
         """The state at `x0`. Raises if the problem, the start or an option is unusable."""
 
-    @abc.abstractmethod
     def _advance(self, problem: Any, state: Any) -> Any:
-        """One step from a state that is still running."""
+        """One step from a state that is still running. A solver overrides this or `step`."""
+        if type(self).step is Solver.step:
+            raise NotImplementedError(f"`{type(self).__name__}` needs a `step(problem, state)`.")
+        return self.step(problem, state)
 
     def _own_starts(self, problem: Any, count: int | None, key: Any) -> PyTree:
         """See `Problem.own_starts`. None leaves the start to `init`."""

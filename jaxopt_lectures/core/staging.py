@@ -13,7 +13,7 @@ from jax.extend.core import Jaxpr
 
 from jaxopt_lectures.core.each import is_each, one_solve
 from jaxopt_lectures.core.fingerprint import array_key, fingerprint
-from jaxopt_lectures.core.records import PyTree, box, spec, unbox
+from jaxopt_lectures.pytrees.records import PyTree, box, spec, unbox
 
 
 class Program:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxopt_lectures.core.box import Box
 from jaxopt_lectures.core.each import is_each
 from jaxopt_lectures.core.flat import FlatView
-from jaxopt_lectures.core.records import PyTree
+from jaxopt_lectures.pytrees.records import PyTree
 
 if TYPE_CHECKING:
     from jaxopt_lectures.core.function_problem import FunctionProblem

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 
 from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.problem import Conditions, Multipliers, Solution
-from jaxopt_lectures.core.records import PyTree
-from jaxopt_lectures.core.trees import constant
 from jaxopt_lectures.linalg.operators import LARGEST_DENSE
 from jaxopt_lectures.linalg.qr import whitening
+from jaxopt_lectures.pytrees.records import PyTree
+from jaxopt_lectures.pytrees.trees import constant
 
 if TYPE_CHECKING:
     from jaxopt_lectures.core.function_problem import FunctionProblem

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from jaxopt_lectures.core.options import check_broadcasts, is_known, store_setting
-from jaxopt_lectures.core.records import spec
 from jaxopt_lectures.linalg.cholesky import cholesky
+from jaxopt_lectures.pytrees.records import spec
 
 _SLACK = 1e-3  # How far a start may be from summing to one, or from being symmetric.
 

@@ -7,8 +7,8 @@ from jaxopt_lectures.core.each import split
 from jaxopt_lectures.core.problem import Problem
 from jaxopt_lectures.core.result import MultistartResult, Result
 from jaxopt_lectures.core.status import Status
-from jaxopt_lectures.core.trees import is_traced
 from jaxopt_lectures.drivers.implicit import differentiable
+from jaxopt_lectures.pytrees.trees import is_traced
 
 _FEASIBLE = 0.5  # The violation, as a power of ε, that a run may have without having converged.
 

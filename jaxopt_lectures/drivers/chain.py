@@ -11,12 +11,12 @@ from jax import lax
 
 from jaxopt_lectures.core.each import Each
 from jaxopt_lectures.core.problem import BatchSizes, Multipliers
-from jaxopt_lectures.core.records import PyTree, record, spec
 from jaxopt_lectures.core.result import Result
 from jaxopt_lectures.core.solver import Solver, State, common_fields, is_running
-from jaxopt_lectures.core.trees import blank
 from jaxopt_lectures.drivers.history import join_histories
 from jaxopt_lectures.drivers.loop import Task
+from jaxopt_lectures.pytrees.records import PyTree, record, spec
+from jaxopt_lectures.pytrees.trees import blank
 
 _COUNTERS = ("num_steps", "num_iterations", "num_evals")
 

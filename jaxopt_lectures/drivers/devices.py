@@ -12,9 +12,9 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxopt_lectures.core.each import varying
-from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.core.rows import is_sharded, left_to_the_compiler
-from jaxopt_lectures.core.trees import bits_of, from_bits, is_traced, key_type
+from jaxopt_lectures.pytrees.records import PyTree
+from jaxopt_lectures.pytrees.trees import bits_of, from_bits, is_traced, key_type
 
 Devices = tuple[Any, ...]
 P = ParamSpec("P")

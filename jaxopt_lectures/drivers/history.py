@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxopt_lectures.core.result import History
 from jaxopt_lectures.core.solver import State
-from jaxopt_lectures.core.trees import get_row, set_row
+from jaxopt_lectures.pytrees.trees import get_row, set_row
 
 
 def _row(state: State, with_x: bool) -> History:

@@ -18,12 +18,12 @@ from jax.custom_derivatives import SymbolicZero
 from jaxopt_lectures.core.each import Each, varying
 from jaxopt_lectures.core.linear_map import linear_map
 from jaxopt_lectures.core.problem import Problem, Solution
-from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.core.result import Result
 from jaxopt_lectures.core.status import Status
-from jaxopt_lectures.core.trees import is_float, is_traced
 from jaxopt_lectures.drivers.lanes import map_each
 from jaxopt_lectures.linalg.operators import solve_general, solve_indefinite, solve_symmetric
+from jaxopt_lectures.pytrees.records import PyTree
+from jaxopt_lectures.pytrees.trees import is_float, is_traced
 
 R = TypeVar("R", bound=Result)
 

@@ -19,7 +19,7 @@ from jax.custom_batching import sequential_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from jaxopt_lectures.core.trees import blank, is_key
+from jaxopt_lectures.pytrees.trees import blank, is_key
 
 _LIBRARY_SIZE = 4096  # XLA hands reductions over this many entries to a library,
 _LIBRARY_ORDER = 8  # and products of matrices with a side this long.

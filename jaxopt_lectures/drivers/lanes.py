@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_lectures.core.each import Each, one_solve, split
-from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.core.result import Result
-from jaxopt_lectures.core.trees import blank, get_row, select, set_row
 from jaxopt_lectures.drivers.kernel import footprint
 from jaxopt_lectures.drivers.loop import Progress, run
+from jaxopt_lectures.pytrees.records import PyTree
+from jaxopt_lectures.pytrees.trees import blank, get_row, select, set_row
 
 _ENTRIES_AT_ONCE = 2**22  # In the largest array of `map_rows`; on an accelerator 16 times that.
 _CPU_LANES = 2048  # More would fall out of the cache.

@@ -5,9 +5,9 @@ from dataclasses import replace
 import jax
 from jax import lax
 
-from jaxopt_lectures.core.records import record
 from jaxopt_lectures.core.result import Result
 from jaxopt_lectures.drivers.loop import Progress, Task
+from jaxopt_lectures.pytrees.records import record
 
 
 @record

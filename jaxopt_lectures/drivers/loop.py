@@ -7,11 +7,11 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxopt_lectures.core.records import PyTree, Static, record
 from jaxopt_lectures.core.result import History, Result
 from jaxopt_lectures.core.solver import Solver, common_fields, is_running
-from jaxopt_lectures.core.trees import constant, when
 from jaxopt_lectures.drivers.history import close_history, open_history, write_history
+from jaxopt_lectures.pytrees.records import PyTree, Static, record
+from jaxopt_lectures.pytrees.trees import constant, when
 
 
 @record
@@ -57,7 +57,7 @@ class Task:
 
     def step(self, progress: Progress) -> Progress:
         """One step, or none if the run has ended."""
-        state = self.solver.step(self.problem, progress.state)
+        state = Solver.step(self.solver, self.problem, progress.state)
         return Progress(state=state, history=write_history(progress.history, state))
 
     def stop(self, progress: Progress) -> Progress:

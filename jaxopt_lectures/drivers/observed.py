@@ -11,16 +11,16 @@ import numpy as np
 from jax import lax
 
 from jaxopt_lectures.core.each import Each, one_solve, split
-from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.core.result import Result
 from jaxopt_lectures.core.solver import is_running
-from jaxopt_lectures.core.trees import bits_of, bytes_in, from_bits, key_type
 from jaxopt_lectures.drivers import legs
 from jaxopt_lectures.drivers.checkpoints.keeper import Keeper, Snapshot
 from jaxopt_lectures.drivers.devices import Devices, as_on_first_host, is_under_trace
 from jaxopt_lectures.drivers.loop import Progress, Task
 from jaxopt_lectures.drivers.observer import Bar, Observer, Pace
 from jaxopt_lectures.drivers.schedule import Plan, map_batch, run_batch, run_single
+from jaxopt_lectures.pytrees.records import PyTree
+from jaxopt_lectures.pytrees.trees import bits_of, bytes_in, from_bits, key_type
 
 # Without a callback a batch goes in waves: of at most so many solves for each core, or on an
 # accelerator 16 times that, and with states of at most so many bytes.

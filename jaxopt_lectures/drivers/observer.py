@@ -9,8 +9,8 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from jaxopt_lectures.core.options import check_count
-from jaxopt_lectures.core.records import record
 from jaxopt_lectures.core.status import Status
+from jaxopt_lectures.pytrees.records import record
 
 _PERIOD = 1000  # Milliseconds between calls, unless the user counts in steps.
 _LEG = 250  # Milliseconds that a leg should take,

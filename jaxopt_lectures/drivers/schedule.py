@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from jaxopt_lectures.core.each import Each, one_solve, split
-from jaxopt_lectures.core.records import PyTree
-from jaxopt_lectures.core.trees import bytes_in, is_traced
 from jaxopt_lectures.drivers.devices import Devices, across
 from jaxopt_lectures.drivers.kernel import Footprint, as_one_kernel, footprint
 from jaxopt_lectures.drivers.lanes import abreast, map_each, one_by_one
 from jaxopt_lectures.drivers.loop import run
 from jaxopt_lectures.drivers.stretches import in_stretches, stretch_length, usable_cores
+from jaxopt_lectures.pytrees.records import PyTree
+from jaxopt_lectures.pytrees.trees import bytes_in, is_traced
 
 # Per backend: the most lanes, the entries that their largest arrays may hold together (a CPU's
 # cache, a small part of an accelerator's memory), and the steps between refills.

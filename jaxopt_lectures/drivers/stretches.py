@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from jaxopt_lectures.core.each import varying
-from jaxopt_lectures.core.records import PyTree
-from jaxopt_lectures.core.trees import bits_of, from_bits, key_type, shape_of_bits
 from jaxopt_lectures.drivers.devices import Devices, put
+from jaxopt_lectures.pytrees.records import PyTree
+from jaxopt_lectures.pytrees.trees import bits_of, from_bits, key_type, shape_of_bits
 
 _STRETCHES_PER_THREAD = 4  # More would even out the load better, but each costs time in Python.
 _LONGEST_STRETCH = 4096  # Bounds the memory in flight, and the wait for an interrupt.

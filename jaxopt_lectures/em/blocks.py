@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_lectures.core.rows import block_of, stripes_for
-from jaxopt_lectures.core.trees import blank
+from jaxopt_lectures.pytrees.trees import blank
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.core.transforms import Positive, PositiveDefinite, Transform
-from jaxopt_lectures.core.trees import constant
 from jaxopt_lectures.linalg.products import diagonal, outer
 from jaxopt_lectures.linalg.symmetric import shortfall
+from jaxopt_lectures.pytrees.trees import constant
 
 DEFAULT_FLOOR = 1e-6
 _FACTORABLE = 8  # Times dε: the least eigenvalue of a correlation matrix that can be factored.

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.core.transforms import PositiveDefinite
 from jaxopt_lectures.em import inputs
 from jaxopt_lectures.em.blocks import add
@@ -20,6 +19,7 @@ from jaxopt_lectures.em.moments import Moments, spread
 from jaxopt_lectures.em.probabilities import log, log_poisson, proportions, ratio
 from jaxopt_lectures.em.seeding import group_gaussians, group_means, partition
 from jaxopt_lectures.linalg.products import matmul
+from jaxopt_lectures.pytrees.records import PyTree
 
 
 class GaussianParams(NamedTuple):

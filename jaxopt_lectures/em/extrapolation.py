@@ -8,10 +8,10 @@ plateau is a saddle behind the run, so a leap that would go backward is turned r
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.core.records import record
-from jaxopt_lectures.core.trees import select
 from jaxopt_lectures.linalg.cholesky import divide
 from jaxopt_lectures.linalg.products import dot, gram, matvec, norm, vecmat
+from jaxopt_lectures.pytrees.records import record
+from jaxopt_lectures.pytrees.trees import select
 
 _MEMORY = 5  # From 3 to 10 did equally well on mixtures, chains and spectra.
 _RIDGE = 1e-6

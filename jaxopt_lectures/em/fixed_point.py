@@ -6,8 +6,8 @@ import jax
 
 from jaxopt_lectures.core.flat import FlatView
 from jaxopt_lectures.core.problem import Conditions, Multipliers, Solution
-from jaxopt_lectures.core.records import PyTree
-from jaxopt_lectures.core.trees import constant
+from jaxopt_lectures.pytrees.records import PyTree
+from jaxopt_lectures.pytrees.trees import constant
 
 if TYPE_CHECKING:
     from jaxopt_lectures.em.model import Model

@@ -15,8 +15,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_lectures.core.records import record
-from jaxopt_lectures.core.trees import apart, in_any_lane
 from jaxopt_lectures.drivers.kernel import tight_scan
 from jaxopt_lectures.em.blocks import Block, Blocks
 from jaxopt_lectures.em.probabilities import (
@@ -30,6 +28,8 @@ from jaxopt_lectures.em.probabilities import (
 )
 from jaxopt_lectures.em.sequences import flattened
 from jaxopt_lectures.linalg.products import matmul
+from jaxopt_lectures.pytrees.records import record
+from jaxopt_lectures.pytrees.trees import apart, in_any_lane
 
 
 @record

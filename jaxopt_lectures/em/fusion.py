@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.core.options import store_number
-from jaxopt_lectures.core.records import Scalar, spec
 from jaxopt_lectures.core.transforms import Positive
 from jaxopt_lectures.em import inputs
 from jaxopt_lectures.em.blocks import Block, Blocks
@@ -19,6 +18,7 @@ from jaxopt_lectures.em.posterior import Estimates
 from jaxopt_lectures.em.probabilities import ratio
 from jaxopt_lectures.linalg.cholesky import divide
 from jaxopt_lectures.linalg.products import matmul
+from jaxopt_lectures.pytrees.records import Scalar, spec
 
 
 class FusionParams(NamedTuple):

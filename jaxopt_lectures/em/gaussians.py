@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_lectures.core.trees import apart, get_row, in_any_lane
 from jaxopt_lectures.em.moments import Moments
 from jaxopt_lectures.em.probabilities import ratio
 from jaxopt_lectures.linalg.cholesky import cholesky, log_determinant
 from jaxopt_lectures.linalg.products import matmul, matvec, outer
+from jaxopt_lectures.pytrees.trees import apart, get_row, in_any_lane
 
 T = TypeVar("T")
 

@@ -12,8 +12,6 @@ from jax import lax
 
 from jaxopt_lectures.core.options import check_choice, check_count, store_count, store_number
 from jaxopt_lectures.core.problem import BatchSizes
-from jaxopt_lectures.core.records import PyTree, Scalar, spec
-from jaxopt_lectures.core.trees import constant
 from jaxopt_lectures.em import inputs, sequences
 from jaxopt_lectures.em.blocks import Block, Blocks
 from jaxopt_lectures.em.covariances import DEFAULT_FLOOR
@@ -24,6 +22,8 @@ from jaxopt_lectures.em.model import Model, Shape
 from jaxopt_lectures.em.posterior import Memberships
 from jaxopt_lectures.em.probabilities import proportions
 from jaxopt_lectures.em.seeding import sample_rows
+from jaxopt_lectures.pytrees.records import PyTree, Scalar, spec
+from jaxopt_lectures.pytrees.trees import constant
 
 
 class MarkovParams(NamedTuple):

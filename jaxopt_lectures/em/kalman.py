@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_lectures.core.records import record
 from jaxopt_lectures.linalg.cholesky import cholesky, divide, log_determinant
 from jaxopt_lectures.linalg.products import matmul, matvec, sandwich
 from jaxopt_lectures.linalg.symmetric import detach
+from jaxopt_lectures.pytrees.records import record
 
 
 class StateSpaceParams(NamedTuple):

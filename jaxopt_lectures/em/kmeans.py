@@ -10,9 +10,7 @@ from jax import lax
 
 from jaxopt_lectures.core.options import store_count, store_number
 from jaxopt_lectures.core.problem import BatchSizes
-from jaxopt_lectures.core.records import Scalar, spec
 from jaxopt_lectures.core.rows import streamed_if_large
-from jaxopt_lectures.core.trees import constant, when
 from jaxopt_lectures.em import inputs
 from jaxopt_lectures.em.blocks import Block, Blocks
 from jaxopt_lectures.em.model import Model, Shape
@@ -20,6 +18,8 @@ from jaxopt_lectures.em.posterior import Memberships
 from jaxopt_lectures.em.probabilities import is_empty, normalise_logs, ratio
 from jaxopt_lectures.em.seeding import sample_rows, spread_out
 from jaxopt_lectures.linalg.products import matmul
+from jaxopt_lectures.pytrees.records import Scalar, spec
+from jaxopt_lectures.pytrees.trees import constant, when
 
 _WRITTEN_OUT = 8  # Beyond this dimension the distances come from a matrix product.
 

@@ -12,12 +12,12 @@ from jaxopt_lectures.core.flat import as_start
 from jaxopt_lectures.core.function_problem import describe
 from jaxopt_lectures.core.prefix import check_prefix, leaf_names
 from jaxopt_lectures.core.problem import BatchSizes
-from jaxopt_lectures.core.records import PyTree, spec
 from jaxopt_lectures.core.staging import StagedFunction, stage
 from jaxopt_lectures.core.transforms import Transform
 from jaxopt_lectures.em.domains import by_domain, room
 from jaxopt_lectures.em.model import Model
 from jaxopt_lectures.em.posterior import Expectations
+from jaxopt_lectures.pytrees.records import PyTree, spec
 
 
 @spec

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxopt_lectures.core.trees import get_row, set_row
 from jaxopt_lectures.em.lines import Bins, SpectrumParams
 from jaxopt_lectures.em.probabilities import ratio
+from jaxopt_lectures.pytrees.trees import get_row, set_row
 
 _SWEEPS = 25  # By which each candidate is judged.
 _BUMPS, _SPLITS = 2, 2  # The candidates of each kind.

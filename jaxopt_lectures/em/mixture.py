@@ -13,7 +13,6 @@ import numpy as np
 from jaxopt_lectures.core.each import one_solve
 from jaxopt_lectures.core.options import check_choice, check_count, store_count, store_number
 from jaxopt_lectures.core.problem import BatchSizes
-from jaxopt_lectures.core.records import PyTree, Scalar, spec
 from jaxopt_lectures.core.rows import streamed_if_large
 from jaxopt_lectures.em import inputs
 from jaxopt_lectures.em.blocks import Block, Blocks
@@ -26,6 +25,7 @@ from jaxopt_lectures.em.moments import Moments, spread
 from jaxopt_lectures.em.posterior import Memberships
 from jaxopt_lectures.em.probabilities import exact, log, normalise_logs, proportions, ratio
 from jaxopt_lectures.em.seeding import group_gaussians, partition, sample_rows
+from jaxopt_lectures.pytrees.records import PyTree, Scalar, spec
 
 
 class MixtureParams(NamedTuple):

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.core.priors import Dirichlet, Prior, Wishart
-from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.em.covariances import Form
 from jaxopt_lectures.linalg.cholesky import cholesky
 from jaxopt_lectures.linalg.products import matmul
+from jaxopt_lectures.pytrees.records import PyTree
 
 _PLACES: dict[type, str] = {Dirichlet: "weights", Wishart: "covariances"}
 

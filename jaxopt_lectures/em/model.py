@@ -14,12 +14,12 @@ from jaxopt_lectures.core.objective import Objective
 from jaxopt_lectures.core.options import is_known
 from jaxopt_lectures.core.prefix import leaf_names, per_leaf
 from jaxopt_lectures.core.problem import BatchSizes, Conditions, Problem, Solution
-from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.core.transforms import Transform
-from jaxopt_lectures.core.trees import constant
 from jaxopt_lectures.drivers.lanes import map_each
 from jaxopt_lectures.em.domains import by_domain, restrained, unit
 from jaxopt_lectures.em.fixed_point import FixedPoint
+from jaxopt_lectures.pytrees.records import PyTree
+from jaxopt_lectures.pytrees.trees import constant
 
 Shape = jax.ShapeDtypeStruct
 

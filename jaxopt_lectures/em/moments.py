@@ -5,10 +5,10 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.core.records import record
-from jaxopt_lectures.core.trees import constant
 from jaxopt_lectures.em.blocks import Block, Blocks
 from jaxopt_lectures.em.probabilities import is_empty, ratio
+from jaxopt_lectures.pytrees.records import record
+from jaxopt_lectures.pytrees.trees import constant
 
 _OUTLYING = 8.0  # Standard deviations beyond which a value has no say in the data's spread.
 

@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxopt_lectures.core.records import PyTree, record
+from jaxopt_lectures.pytrees.records import PyTree, record
 
 
 @record

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_lectures.core.trees import set_row
 from jaxopt_lectures.em.moments import spread
 from jaxopt_lectures.em.probabilities import ratio
 from jaxopt_lectures.linalg.products import matmul
+from jaxopt_lectures.pytrees.trees import set_row
 
 _SAMPLE = 2**15  # Points, at most, unless there are very many groups.
 _POINTS_PER_GROUP = 32

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jaxopt_lectures.core.flat import FlatView, as_start
 from jaxopt_lectures.core.options import check_scalars
 from jaxopt_lectures.core.problem import Problem
-from jaxopt_lectures.core.records import PyTree, record, spec
 from jaxopt_lectures.core.solver import Method, State
 from jaxopt_lectures.core.status import Status, first_that_holds
-from jaxopt_lectures.core.trees import select
 from jaxopt_lectures.em.domains import by_domain, growth
 from jaxopt_lectures.em.extrapolation import Trail
 from jaxopt_lectures.em.model import Model
 from jaxopt_lectures.linalg.products import max_norm
+from jaxopt_lectures.pytrees.records import PyTree, record, spec
+from jaxopt_lectures.pytrees.trees import select
 
 _PATIENCE = 10  # Sweeps without a gain, or a quarter of the run if that is more.
 _STILL = 4  # A move of this many ε is rounding.

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lectures.core.options import store_count, store_number
-from jaxopt_lectures.core.records import Scalar, spec
 from jaxopt_lectures.core.transforms import Positive
 from jaxopt_lectures.em import inputs
 from jaxopt_lectures.em.covariances import DEFAULT_FLOOR
@@ -18,6 +17,7 @@ from jaxopt_lectures.em.lines import Bins, SpectrumParams
 from jaxopt_lectures.em.model import Model, Shape
 from jaxopt_lectures.em.posterior import Memberships
 from jaxopt_lectures.em.probabilities import proportions
+from jaxopt_lectures.pytrees.records import Scalar, spec
 
 
 @spec

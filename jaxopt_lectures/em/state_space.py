@@ -9,8 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.core.options import check_choice, store_count, store_number
-from jaxopt_lectures.core.records import Scalar, spec
-from jaxopt_lectures.core.trees import constant
 from jaxopt_lectures.em import inputs, sequences
 from jaxopt_lectures.em.blocks import Blocks
 from jaxopt_lectures.em.covariances import DEFAULT_FLOOR, floored
@@ -23,6 +21,8 @@ from jaxopt_lectures.em.subspace import guess_system, roughness
 from jaxopt_lectures.linalg.cholesky import divide
 from jaxopt_lectures.linalg.products import matmul, matvec, outer, sandwich
 from jaxopt_lectures.linalg.symmetric import detach
+from jaxopt_lectures.pytrees.records import Scalar, spec
+from jaxopt_lectures.pytrees.trees import constant
 
 _FIELDS = StateSpaceParams._fields
 

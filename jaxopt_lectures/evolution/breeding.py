@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.evolution.scoring import ranked
+from jaxopt_lectures.pytrees.records import PyTree
 
 _MIGRANTS = 10  # One survivor in this many gives way to a migrant.
 _CPU_BLOCK = (64, 2048)  # The fewest and the most slots that are filled at once.

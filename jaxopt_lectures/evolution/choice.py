@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.core.problem import BatchSizes, Conditions, Multipliers, Problem, Solution
-from jaxopt_lectures.core.records import PyTree, spec
 from jaxopt_lectures.evolution.scoring import evaluate
+from jaxopt_lectures.pytrees.records import PyTree, spec
 
 
 @spec

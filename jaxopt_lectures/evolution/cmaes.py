@@ -16,14 +16,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lectures.core.options import check_dense_size
-from jaxopt_lectures.core.records import record, spec
-from jaxopt_lectures.core.trees import select
 from jaxopt_lectures.evolution.continuous import ContinuousSearch
 from jaxopt_lectures.evolution.folding import fold, unfold
 from jaxopt_lectures.evolution.region import Region
 from jaxopt_lectures.evolution.scoring import ranked
 from jaxopt_lectures.linalg.cholesky import cholesky, solve_lower
 from jaxopt_lectures.linalg.products import diagonal, matmul, matvec, norm, outer, vecmat
+from jaxopt_lectures.pytrees.records import record, spec
+from jaxopt_lectures.pytrees.trees import select
 
 _LARGEST_FULL = 256  # Beyond this many variables the default form is the diagonal one.
 _MARGIN = 0.2  # Of the first spread: where the fold at a bound begins.

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.core.options import check_choice, store_fraction, store_number
-from jaxopt_lectures.core.records import Scalar, record, spec
-from jaxopt_lectures.core.trees import when
 from jaxopt_lectures.evolution.continuous import ContinuousSearch
 from jaxopt_lectures.evolution.region import Region
 from jaxopt_lectures.evolution.scoring import ranked
+from jaxopt_lectures.pytrees.records import Scalar, record, spec
+from jaxopt_lectures.pytrees.trees import when
 
 _GOOD = 0.2  # The share of the members among which x_good is drawn.
 _JITTER = 0.1  # Of F and CR about their means,

@@ -18,9 +18,7 @@ from jaxopt_lectures.core.options import (
     store_count,
     store_fraction,
 )
-from jaxopt_lectures.core.records import PyTree, Scalar, record, spec
 from jaxopt_lectures.core.status import Status, first_that_holds
-from jaxopt_lectures.core.trees import select, set_row, when
 from jaxopt_lectures.evolution.breeding import Breeder
 from jaxopt_lectures.evolution.choice import Choice
 from jaxopt_lectures.evolution.genomes.genome import Genome
@@ -28,6 +26,8 @@ from jaxopt_lectures.evolution.genomes.reals import Reals
 from jaxopt_lectures.evolution.population import PopulationMethod, PopulationState, shaped_like
 from jaxopt_lectures.evolution.region import Region
 from jaxopt_lectures.evolution.scoring import ranked
+from jaxopt_lectures.pytrees.records import PyTree, Scalar, record, spec
+from jaxopt_lectures.pytrees.trees import select, set_row, when
 
 _USUAL_POPULATION, _USUAL_PATIENCE = 1000, 50
 _PAIRS = 256  # From which the diversity is estimated.

@@ -11,7 +11,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.core.records import record
+from jaxopt_lectures.pytrees.records import record
 
 _NEAR, _FAR = 8, 4  # The lengths up to the point's size, and beyond it.
 _NEAREST, _STRIDE = 0.75, -0.5  # The first length, and the ratio of far ones, as powers of ε.

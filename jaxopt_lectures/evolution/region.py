@@ -9,7 +9,7 @@ from jaxopt_lectures.core.bounds import Bounds, spread_over
 from jaxopt_lectures.core.box import Box
 from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.options import check_above
-from jaxopt_lectures.core.records import PyTree
+from jaxopt_lectures.pytrees.records import PyTree
 
 
 class Region(Surface):

@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.core.records import PyTree
-from jaxopt_lectures.core.trees import is_key
 from jaxopt_lectures.drivers.devices import Devices, across
 from jaxopt_lectures.drivers.lanes import map_rows
+from jaxopt_lectures.pytrees.records import PyTree
+from jaxopt_lectures.pytrees.trees import is_key
 
 
 def evaluate(problem: Any, x: PyTree, key: jax.Array | None) -> tuple[jax.Array, PyTree]:

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.core.records import record
 from jaxopt_lectures.core.status import Status, first_that_holds
 from jaxopt_lectures.evolution.scoring import ranked
+from jaxopt_lectures.pytrees.records import record
 
 _FLAT = 8  # A range of values of this many ε is rounding,
 _NO_EFFECT = 4  # and so is a spread of points.

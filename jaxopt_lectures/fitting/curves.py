@@ -11,8 +11,8 @@ import numpy as np
 from jaxopt_lectures.core.each import as_data
 from jaxopt_lectures.core.function_problem import check_function_problem
 from jaxopt_lectures.core.least_squares import LeastSquares
-from jaxopt_lectures.core.records import PyTree, spec
-from jaxopt_lectures.core.trees import is_traced
+from jaxopt_lectures.pytrees.records import PyTree, spec
+from jaxopt_lectures.pytrees.trees import is_traced
 
 
 def curve_problem(

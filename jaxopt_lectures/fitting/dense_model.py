@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_lectures.core.records import Scalar
-from jaxopt_lectures.core.trees import when
 from jaxopt_lectures.fitting.linearisation import Linearisation
 from jaxopt_lectures.linalg.products import diagonal, dot, matvec, norm, vecmat
 from jaxopt_lectures.linalg.qr import back_substitute, rank_tolerance, triangularise
 from jaxopt_lectures.linalg.svd import orthogonalise
+from jaxopt_lectures.pytrees.records import Scalar
+from jaxopt_lectures.pytrees.trees import when
 
 _SLACK = 1.1  # A step may exceed the radius by this factor.
 _MOST_ITERATIONS = 20  # In the search for λ, which seldom takes more than 5.

@@ -9,12 +9,12 @@ from jaxopt_lectures.core.flat import as_start, start_shapes
 from jaxopt_lectures.core.function_problem import FunctionProblem, check_function_problem
 from jaxopt_lectures.core.least_squares import LeastSquares
 from jaxopt_lectures.core.options import check_dense_size
-from jaxopt_lectures.core.records import PyTree, Static
 from jaxopt_lectures.drivers.schedule import Plan, map_batch
 from jaxopt_lectures.fitting.linearisation import Misfit
 from jaxopt_lectures.linalg.inverses import inverse_of_curvature, inverse_of_gram
 from jaxopt_lectures.linalg.products import diagonal, matmul, norm
 from jaxopt_lectures.linalg.symmetric import detach, either
+from jaxopt_lectures.pytrees.records import PyTree, Static
 
 
 def covariance(problem: FunctionProblem, x: PyTree, absolute_sigma: bool = False) -> jax.Array:

@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.core.derivatives import Surface
-from jaxopt_lectures.core.records import PyTree, spec
-from jaxopt_lectures.core.trees import when
 from jaxopt_lectures.fitting.dense_model import DenseModel
 from jaxopt_lectures.fitting.linearisation import (
     Linearisation,
@@ -16,6 +14,8 @@ from jaxopt_lectures.fitting.linearisation import (
     check_least_squares,
     check_priors,
 )
+from jaxopt_lectures.pytrees.records import PyTree, spec
+from jaxopt_lectures.pytrees.trees import when
 from jaxopt_lectures.smooth.descent import LineSearchSolver
 from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
 from jaxopt_lectures.smooth.terrain import space_of

@@ -8,8 +8,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_lectures.core.derivatives import Surface
-from jaxopt_lectures.core.records import PyTree, record, spec
-from jaxopt_lectures.core.trees import when
 from jaxopt_lectures.fitting.dense_model import DenseModel
 from jaxopt_lectures.fitting.linearisation import (
     Linearisation,
@@ -19,6 +17,8 @@ from jaxopt_lectures.fitting.linearisation import (
 )
 from jaxopt_lectures.fitting.matrix_free_model import MatrixFreeModel
 from jaxopt_lectures.linalg.products import norm
+from jaxopt_lectures.pytrees.records import PyTree, record, spec
+from jaxopt_lectures.pytrees.trees import when
 from jaxopt_lectures.smooth.descent import DescentSolver
 from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
 from jaxopt_lectures.smooth.steps.rule import StepRule

@@ -10,12 +10,12 @@ from jax import lax
 from jaxopt_lectures.core.objective import Objective
 from jaxopt_lectures.core.options import check_number, check_scalars
 from jaxopt_lectures.core.problem import Multipliers, Solution
-from jaxopt_lectures.core.records import Scalar, record
-from jaxopt_lectures.core.trees import when
 from jaxopt_lectures.drivers.implicit import implied
 from jaxopt_lectures.linalg.products import matmul, norm
 from jaxopt_lectures.linalg.qr import rank_tolerance, triangularise
 from jaxopt_lectures.linalg.svd import orthogonalise
+from jaxopt_lectures.pytrees.records import Scalar, record
+from jaxopt_lectures.pytrees.trees import when
 
 
 def linear_regression(X: Any, y: Any, ridge: Scalar = 0.0) -> jax.Array:

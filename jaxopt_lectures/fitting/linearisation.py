@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.function_problem import check_function_problem
 from jaxopt_lectures.core.least_squares import LeastSquares
-from jaxopt_lectures.core.records import PyTree, record
 from jaxopt_lectures.linalg.products import matvec, norm
+from jaxopt_lectures.pytrees.records import PyTree, record
 
 MAX_JACOBIAN_ENTRIES = 2**30
 

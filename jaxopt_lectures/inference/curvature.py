@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.function_problem import FunctionProblem
 from jaxopt_lectures.core.options import check_count, check_number
-from jaxopt_lectures.core.records import PyTree, Scalar, record
-from jaxopt_lectures.core.trees import constant
 from jaxopt_lectures.inference.point import staged_at
 from jaxopt_lectures.linalg.eigen import eigh
 from jaxopt_lectures.linalg.lanczos import extreme_eigenvalues
 from jaxopt_lectures.linalg.operators import LARGEST_DENSE
 from jaxopt_lectures.linalg.products import dot, generic_vector, matrix_of
+from jaxopt_lectures.pytrees.records import PyTree, Scalar, record
+from jaxopt_lectures.pytrees.trees import constant
 
 
 @record

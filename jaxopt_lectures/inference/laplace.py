@@ -11,12 +11,12 @@ from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.function_problem import FunctionProblem
 from jaxopt_lectures.core.objective import Objective
 from jaxopt_lectures.core.options import check_count, check_dense_size
-from jaxopt_lectures.core.records import PyTree, record
-from jaxopt_lectures.core.trees import is_traced
 from jaxopt_lectures.inference.point import staged_at
 from jaxopt_lectures.linalg.cholesky import cholesky, is_definite, log_determinant
 from jaxopt_lectures.linalg.products import diagonal, matmul
 from jaxopt_lectures.linalg.symmetric import detach
+from jaxopt_lectures.pytrees.records import PyTree, record
+from jaxopt_lectures.pytrees.trees import is_traced
 
 _SAMPLES_AT_ONCE = 256  # Bounds the memory of `predict`.
 

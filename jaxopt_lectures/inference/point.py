@@ -3,7 +3,7 @@
 from jaxopt_lectures.core.each import batch_size
 from jaxopt_lectures.core.flat import as_start, start_shapes
 from jaxopt_lectures.core.function_problem import FunctionProblem, check_function_problem
-from jaxopt_lectures.core.records import PyTree
+from jaxopt_lectures.pytrees.records import PyTree
 
 
 def staged_at(problem: FunctionProblem, x: PyTree) -> tuple[FunctionProblem, PyTree]:

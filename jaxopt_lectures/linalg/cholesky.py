@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import lax
 
-from jaxopt_lectures.core.trees import get_row, set_row
 from jaxopt_lectures.linalg.lapack import SMALL_ORDER, library_call
 from jaxopt_lectures.linalg.products import diagonal, dot, matmul, outer
+from jaxopt_lectures.pytrees.trees import get_row, set_row
 
 
 def solve_positive_definite(matrix: jax.Array, rhs: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import jax.scipy.sparse.linalg
 from jax import lax
 
-from jaxopt_lectures.core.trees import when
 from jaxopt_lectures.linalg.cholesky import solve_positive_definite
 from jaxopt_lectures.linalg.minres import minres
 from jaxopt_lectures.linalg.products import (
@@ -22,6 +21,7 @@ from jaxopt_lectures.linalg.products import (
 from jaxopt_lectures.linalg.saddle import balance_saddle, solve_saddle
 from jaxopt_lectures.linalg.svd import orthogonalise
 from jaxopt_lectures.linalg.symmetric import pseudo_inverse
+from jaxopt_lectures.pytrees.trees import when
 
 Operator = Callable[[jax.Array], jax.Array]
 

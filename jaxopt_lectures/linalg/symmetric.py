@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_lectures.core.trees import when
 from jaxopt_lectures.linalg.cholesky import cholesky
 from jaxopt_lectures.linalg.eigen import eigh
 from jaxopt_lectures.linalg.products import diagonal, matmul, max_norm, outer
+from jaxopt_lectures.pytrees.trees import when
 
 
 def either(flags: jax.Array) -> jax.Array:

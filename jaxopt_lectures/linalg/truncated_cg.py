@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_lectures.core.records import Scalar, record
 from jaxopt_lectures.linalg.products import dot
+from jaxopt_lectures.pytrees.records import Scalar, record
 
 
 @record

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.options import check_choice, store_count
-from jaxopt_lectures.core.records import spec
 from jaxopt_lectures.linalg.products import dot
+from jaxopt_lectures.pytrees.records import spec
 from jaxopt_lectures.smooth.descent import LineSearchSolver
 from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
 

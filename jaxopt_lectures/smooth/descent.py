@@ -16,10 +16,10 @@ from jaxopt_lectures.core.flat import as_start
 from jaxopt_lectures.core.function_problem import FunctionProblem, check_function_problem
 from jaxopt_lectures.core.options import check_scalars
 from jaxopt_lectures.core.problem import Multipliers
-from jaxopt_lectures.core.records import PyTree, record, spec
 from jaxopt_lectures.core.solver import Method, State
 from jaxopt_lectures.core.status import Status, first_that_holds
-from jaxopt_lectures.core.trees import select
+from jaxopt_lectures.pytrees.records import PyTree, record, spec
+from jaxopt_lectures.pytrees.trees import select
 from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
 from jaxopt_lectures.smooth.planning import Plan, Planner
 from jaxopt_lectures.smooth.space import judge_bent

@@ -5,8 +5,8 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.core.records import spec
 from jaxopt_lectures.linalg.products import dot, outer
+from jaxopt_lectures.pytrees.records import spec
 from jaxopt_lectures.smooth.geometry import Move
 from jaxopt_lectures.smooth.quasi_newton import DenseQuasiNewton
 

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.core.records import PyTree, Scalar, record
 from jaxopt_lectures.linalg.products import dot
+from jaxopt_lectures.pytrees.records import PyTree, Scalar, record
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ import jax
 
 from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.options import store_count
-from jaxopt_lectures.core.records import spec
+from jaxopt_lectures.pytrees.records import spec
 from jaxopt_lectures.smooth.descent import LineSearchSolver
 from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
 from jaxopt_lectures.smooth.pairs import Pairs

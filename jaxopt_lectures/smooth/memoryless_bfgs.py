@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.core.derivatives import Surface
-from jaxopt_lectures.core.records import spec
 from jaxopt_lectures.linalg.products import dot
+from jaxopt_lectures.pytrees.records import spec
 from jaxopt_lectures.smooth.descent import LineSearchSolver
 from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
 

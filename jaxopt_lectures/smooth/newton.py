@@ -8,12 +8,12 @@ import jax.numpy as jnp
 
 from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.options import check_dense_size
-from jaxopt_lectures.core.records import spec
-from jaxopt_lectures.core.trees import when
 from jaxopt_lectures.linalg.cholesky import solve_positive_definite
 from jaxopt_lectures.linalg.eigen import eigh
 from jaxopt_lectures.linalg.products import dot, matvec, max_norm, outer, vecmat
 from jaxopt_lectures.linalg.symmetric import detach, equilibrate
+from jaxopt_lectures.pytrees.records import spec
+from jaxopt_lectures.pytrees.trees import when
 from jaxopt_lectures.smooth.descent import LineSearchSolver
 from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
 from jaxopt_lectures.smooth.terrain import space_of

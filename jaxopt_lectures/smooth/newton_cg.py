@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.options import store_count
-from jaxopt_lectures.core.records import record, spec
-from jaxopt_lectures.core.trees import select, when
 from jaxopt_lectures.linalg.products import dot, generic_vector, max_norm
 from jaxopt_lectures.linalg.truncated_cg import truncated_cg
+from jaxopt_lectures.pytrees.records import record, spec
+from jaxopt_lectures.pytrees.trees import select, when
 from jaxopt_lectures.smooth.descent import DescentSolver
 from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
 from jaxopt_lectures.smooth.space import without

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.core.records import record
-from jaxopt_lectures.core.trees import select, set_row
 from jaxopt_lectures.linalg.products import matvec, vecmat
+from jaxopt_lectures.pytrees.records import record
+from jaxopt_lectures.pytrees.trees import select, set_row
 from jaxopt_lectures.smooth.geometry import Move
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.core.records import PyTree, record
 from jaxopt_lectures.core.status import Status, first_that_holds
-from jaxopt_lectures.core.trees import select
 from jaxopt_lectures.linalg.products import dot, max_norm
+from jaxopt_lectures.pytrees.records import PyTree, record
+from jaxopt_lectures.pytrees.trees import select
 from jaxopt_lectures.smooth.geometry import Heading, Line, Point, Precision
 from jaxopt_lectures.smooth.space import Space
 from jaxopt_lectures.smooth.steps.rule import StepRule

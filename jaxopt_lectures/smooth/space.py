@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_lectures.core.box import Box
-from jaxopt_lectures.core.trees import select
 from jaxopt_lectures.linalg.products import dot, max_norm
+from jaxopt_lectures.pytrees.trees import select
 from jaxopt_lectures.smooth.geometry import Heading, Line, Point
 from jaxopt_lectures.smooth.steps.rule import Decision, Trial
 

@@ -23,8 +23,8 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.core.records import record
 from jaxopt_lectures.linalg.products import dot, generic_vector, max_norm
+from jaxopt_lectures.pytrees.records import record
 from jaxopt_lectures.smooth.geometry import Point, Precision
 from jaxopt_lectures.smooth.steps.rule import Trial
 

@@ -9,8 +9,8 @@ units of each variable's size.
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.core.records import record
 from jaxopt_lectures.linalg.products import dot, max_norm
+from jaxopt_lectures.pytrees.records import record
 
 _MOST_PROBES = 10
 

@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 
 from jaxopt_lectures.core.derivatives import Surface
-from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.core.solver import State
-from jaxopt_lectures.core.trees import when
+from jaxopt_lectures.pytrees.records import PyTree
+from jaxopt_lectures.pytrees.trees import when
 from jaxopt_lectures.smooth.geometry import Precision
 from jaxopt_lectures.smooth.stopping import Watch
 from jaxopt_lectures.smooth.terrain import space_of

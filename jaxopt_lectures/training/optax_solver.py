@@ -15,10 +15,10 @@ from jaxopt_lectures.core.function_problem import FunctionProblem, check_functio
 from jaxopt_lectures.core.objective import Objective
 from jaxopt_lectures.core.options import check_scalars, store_count, store_number
 from jaxopt_lectures.core.problem import BatchSizes, Multipliers
-from jaxopt_lectures.core.records import PyTree, Scalar, record, spec
 from jaxopt_lectures.core.solver import Solver, State
 from jaxopt_lectures.core.status import Status, first_that_holds
-from jaxopt_lectures.core.trees import blank, is_key, select, when
+from jaxopt_lectures.pytrees.records import PyTree, Scalar, record, spec
+from jaxopt_lectures.pytrees.trees import blank, is_key, select, when
 from jaxopt_lectures.smooth.terrain import multipliers_at
 from jaxopt_lectures.training.feed import Feed
 from jaxopt_lectures.training.gauges import gauge, has_arrived

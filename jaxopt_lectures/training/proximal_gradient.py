@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.core.derivatives import Surface
-from jaxopt_lectures.core.records import record, spec
-from jaxopt_lectures.core.trees import select
 from jaxopt_lectures.linalg.products import dot
+from jaxopt_lectures.pytrees.records import record, spec
+from jaxopt_lectures.pytrees.trees import select
 from jaxopt_lectures.smooth.descent import DescentSolver
 from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
 from jaxopt_lectures.smooth.pairs import Pairs

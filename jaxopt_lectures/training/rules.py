@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_lectures.core.options import check_number
-from jaxopt_lectures.core.records import PyTree, Scalar
+from jaxopt_lectures.pytrees.records import PyTree, Scalar
 
 
 def momentum(

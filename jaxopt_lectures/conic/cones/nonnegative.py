@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.conic.cones.cone import Cone, Face, Pair
-from jaxopt_lectures.core.records import record
+from jaxopt_lectures.pytrees.records import record
 
 
 @record

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_lectures.conic.cones.cone import Cone, Face, Pair
-from jaxopt_lectures.core.records import record
 from jaxopt_lectures.linalg.cholesky import cholesky
 from jaxopt_lectures.linalg.eigen import eigh
+from jaxopt_lectures.pytrees.records import record
 
 
 def _times(a: jax.Array, b: jax.Array) -> jax.Array:

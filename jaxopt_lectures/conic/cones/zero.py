@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.conic.cones.cone import Cone, Face, Pair
-from jaxopt_lectures.core.records import record
 from jaxopt_lectures.linalg.products import max_norm
+from jaxopt_lectures.pytrees.records import record
 
 
 @record

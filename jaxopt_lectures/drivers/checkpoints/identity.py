@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxopt_lectures.core.each import is_each
-from jaxopt_lectures.core.trees import bits_of
+from jaxopt_lectures.pytrees.trees import bits_of
 
 FUNCTION = "a function"
 _BYTES_AT_ONCE = 2**24
@@ -24,9 +24,11 @@ def describe(name: str, node: Any) -> Iterator[tuple[str, str]]:
     elif dataclasses.is_dataclass(node) and not isinstance(node, type):
         yield name, type(node).__name__
         for field in dataclasses.fields(node):
+            make: Any = field.default_factory
+            default = field.default if make is dataclasses.MISSING else make()
             own, usual = (
                 dict(describe(f"{name}.{field.name}", v))
-                for v in (getattr(node, field.name), field.default)
+                for v in (getattr(node, field.name), default)
             )
             if own != usual and not field.name.startswith("_"):
                 yield from own.items()

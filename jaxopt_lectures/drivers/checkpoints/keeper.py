@@ -12,13 +12,13 @@ import numpy as np
 
 from jaxopt_lectures.core.each import one_solve, split
 from jaxopt_lectures.core.prefix import leaf_names
-from jaxopt_lectures.core.records import PyTree
 from jaxopt_lectures.core.result import Result
-from jaxopt_lectures.core.trees import bits_of, from_bits, key_type, shape_of_bits
 from jaxopt_lectures.drivers import legs
 from jaxopt_lectures.drivers.checkpoints import archive, identity
 from jaxopt_lectures.drivers.devices import Devices, spans_hosts
 from jaxopt_lectures.drivers.loop import Progress, Task
+from jaxopt_lectures.pytrees.records import PyTree
+from jaxopt_lectures.pytrees.trees import bits_of, from_bits, key_type, shape_of_bits
 
 _SHARE = 1 / 20  # Of the time, that saving may take.
 _ROUNDING = 256  # So many ε may separate two machines' values of one function.

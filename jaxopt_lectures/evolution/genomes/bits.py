@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lectures.core.options import store_count
-from jaxopt_lectures.core.records import spec
 from jaxopt_lectures.evolution.genomes.genome import (
     Genome,
     chances,
@@ -13,6 +12,7 @@ from jaxopt_lectures.evolution.genomes.genome import (
     inheritance,
     mutation_sites,
 )
+from jaxopt_lectures.pytrees.records import spec
 
 
 @spec

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxopt_lectures.core.records import PyTree
+from jaxopt_lectures.pytrees.records import PyTree
 
 _LINKED = 0.85  # The share of crossovers that keep neighbouring genes together.
 

@@ -14,11 +14,11 @@ import numpy as np
 from jax import lax
 
 from jaxopt_lectures.core.options import store_count
-from jaxopt_lectures.core.records import spec
-from jaxopt_lectures.core.trees import get_row
 from jaxopt_lectures.evolution.genomes.genome import Genome, below, chances, pick
 from jaxopt_lectures.evolution.genomes.prefix_order import run_prefix, spans_of, spliced
 from jaxopt_lectures.evolution.genomes.rules import Tables, checked_rules, tables_of
+from jaxopt_lectures.pytrees.records import spec
+from jaxopt_lectures.pytrees.trees import get_row
 
 _CODONS = 2**20
 

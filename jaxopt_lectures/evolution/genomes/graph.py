@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lectures.core.options import store_count, store_fraction
-from jaxopt_lectures.core.records import Scalar, spec
 from jaxopt_lectures.evolution.genomes.genome import Genome, chances, coin_flips
+from jaxopt_lectures.pytrees.records import Scalar, spec
 
 
 @spec

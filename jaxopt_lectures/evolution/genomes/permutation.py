@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lectures.core.options import store_count
-from jaxopt_lectures.core.records import spec
 from jaxopt_lectures.evolution.genomes.genome import Genome, below, chances
+from jaxopt_lectures.pytrees.records import spec
 
 
 @spec

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_lectures.core.trees import get_row, set_row
+from jaxopt_lectures.pytrees.trees import get_row, set_row
 
 
 def spans_of(change: jax.Array) -> jax.Array:

@@ -12,8 +12,6 @@ from jax import lax
 
 from jaxopt_lectures.core.each import tables_as_arrays
 from jaxopt_lectures.core.options import store_count
-from jaxopt_lectures.core.records import spec
-from jaxopt_lectures.core.trees import get_row, set_row
 from jaxopt_lectures.drivers.kernel import fused
 from jaxopt_lectures.evolution.genomes import terms
 from jaxopt_lectures.evolution.genomes.genome import Genome, below, chances, mutation_sites, segment
@@ -25,6 +23,8 @@ from jaxopt_lectures.evolution.genomes.operators import (
     checked_names,
     checked_operators,
 )
+from jaxopt_lectures.pytrees.records import spec
+from jaxopt_lectures.pytrees.trees import get_row, set_row
 
 
 @spec

@@ -9,8 +9,8 @@ from jaxopt_lectures.core.box import Box
 from jaxopt_lectures.core.each import one_solve
 from jaxopt_lectures.core.flat import FlatView
 from jaxopt_lectures.core.options import is_known
-from jaxopt_lectures.core.records import PyTree, spec
 from jaxopt_lectures.evolution.genomes.genome import Genome, chances, mutation_sites
+from jaxopt_lectures.pytrees.records import PyTree, spec
 
 _BEYOND = 0.5  # How far a child may lie past its parents, as a part of their distance.
 _DECADES = 4  # A mutation's size ranges over so many, down from the width of the box.

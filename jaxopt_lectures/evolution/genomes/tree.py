@@ -11,8 +11,6 @@ import numpy as np
 from jax import lax
 
 from jaxopt_lectures.core.options import store_count
-from jaxopt_lectures.core.records import spec
-from jaxopt_lectures.core.trees import get_row, select
 from jaxopt_lectures.drivers.kernel import fused
 from jaxopt_lectures.evolution.genomes import terms
 from jaxopt_lectures.evolution.genomes.genome import Genome, below, chances, pick
@@ -25,6 +23,8 @@ from jaxopt_lectures.evolution.genomes.operators import (
     checked_operators,
 )
 from jaxopt_lectures.evolution.genomes.prefix_order import run_prefix, spans_of, spliced
+from jaxopt_lectures.pytrees.records import spec
+from jaxopt_lectures.pytrees.trees import get_row, select
 
 EMPTY, CONSTANT, FIRST_INPUT = range(3)  # The codes of nodes. Those of the operators come last.
 

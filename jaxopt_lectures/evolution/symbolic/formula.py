@@ -7,9 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_lectures.core.trees import is_traced
 from jaxopt_lectures.evolution.genomes import terms
 from jaxopt_lectures.evolution.genomes.operators import as_columns
+from jaxopt_lectures.pytrees.trees import is_traced
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,11 +7,11 @@ follows from a few matrix products, so a generation can look at hundreds of pair
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.core.trees import select
 from jaxopt_lectures.evolution.genomes.genome import chances, pick
 from jaxopt_lectures.evolution.genomes.prefix_order import spliced
 from jaxopt_lectures.evolution.genomes.tree import CONSTANT, FIRST_INPUT, Expression, Tree
 from jaxopt_lectures.linalg.products import matmul, matvec
+from jaxopt_lectures.pytrees.trees import select
 
 _MOST_PARTS = 2000
 _FRESH_SIZE = 7

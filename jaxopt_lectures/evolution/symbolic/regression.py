@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lectures.core.options import check_count
-from jaxopt_lectures.core.trees import is_traced
 from jaxopt_lectures.evolution.genomes import terms
 from jaxopt_lectures.evolution.genomes.tree import Expression, Tree
 from jaxopt_lectures.evolution.symbolic.formula import SymbolicFit
 from jaxopt_lectures.evolution.symbolic.referee import Referee
 from jaxopt_lectures.evolution.symbolic.search import search
 from jaxopt_lectures.evolution.symbolic.views import PLAIN, views_of
+from jaxopt_lectures.pytrees.trees import is_traced
 
 USUAL_OPERATORS = ("+", "-", "*", "/", "square", "sqrt", "exp", "log", "sin", "cos")
 _MOST_POINTS = 512  # The search sees a random part of more.

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY
 import jax
 
 from jaxopt_lectures.core.options import check_number
-from jaxopt_lectures.core.records import Scalar, spec
+from jaxopt_lectures.pytrees.records import Scalar, spec
 from jaxopt_lectures.smooth.steps.rule import Decision, StepRule, Trial
 
 

@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.core.records import record
-from jaxopt_lectures.core.trees import select
+from jaxopt_lectures.pytrees.records import record
+from jaxopt_lectures.pytrees.trees import select
 from jaxopt_lectures.smooth.steps.rule import Trial
 
 

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.core.records import record, spec
+from jaxopt_lectures.pytrees.records import record, spec
 from jaxopt_lectures.smooth.steps.rule import Decision, StepRule, Trial
 
 

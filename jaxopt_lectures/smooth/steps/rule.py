@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 import jax
 
-from jaxopt_lectures.core.records import PyTree, record
+from jaxopt_lectures.pytrees.records import PyTree, record
 
 
 @record

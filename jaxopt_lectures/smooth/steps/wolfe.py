@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.core.options import check_number
-from jaxopt_lectures.core.records import Scalar, spec
+from jaxopt_lectures.pytrees.records import Scalar, spec
 from jaxopt_lectures.smooth.steps.bracket import Bracket
 from jaxopt_lectures.smooth.steps.rule import Decision, StepRule, Trial
 

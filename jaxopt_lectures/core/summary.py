@@ -1,0 +1,63 @@
+"""A result in a few lines."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxopt_lectures.core.prefix import leaf_names
+from jaxopt_lectures.core.status import Status
+from jaxopt_lectures.pytrees.trees import is_traced
+
+_MOST_LEAVES, _MOST_ENTRIES = 6, 8
+
+
+def summary(result: Any) -> str:
+    name, fields = type(result).__name__, (result.status, result.value, result.num_steps)
+    if is_traced(fields) or not all(isinstance(f, jax.Array | np.ndarray) for f in fields):
+        return f"{name}(value={result.value!r}, ...)"
+    if np.ndim(result.status):
+        head, lines = (
+            _tally(result),
+            {"value": _extent(result.value), "steps": _extent(result.num_steps)},
+        )
+    else:
+        steps = f"{result.num_steps:,} steps and {result.num_evals:,} evaluations"
+        head = f"{Status(int(result.status)).name} after {steps}"
+        lines = {
+            "value": f"{float(result.value):.8g}",
+            "optimality": f"{float(result.optimality):.2g}",
+        }
+        if result.constraint_violation:
+            lines["violation"] = f"{float(result.constraint_violation):.2g}"
+    lines |= _leaves("x", result.x) | _leaves(
+        "standard_errors", getattr(result, "standard_errors", None)
+    )
+    if runs := getattr(result, "runs", None):
+        lines["runs"] = _tally(runs)
+    width = max(map(len, lines))
+    rows = [f"{name}: {head}", *(f"  {label:<{width}}  {text}" for label, text in lines.items())]
+    advice = [] if np.ndim(result.status) or result.success else [result.message]
+    return "\n".join(rows + advice)
+
+
+def _tally(result: Any) -> str:
+    codes, counts = np.unique(np.asarray(result.status), return_counts=True)
+    return ", ".join(f"{n:,} {Status(code).name}" for code, n in zip(codes, counts, strict=True))
+
+
+def _extent(array: Any) -> str:
+    finite = np.asarray(array)[np.isfinite(array)]
+    return f"{finite.min():.6g} to {finite.max():.6g}" if finite.size else "none finite"
+
+
+def _leaves(name: str, tree: Any) -> dict[str, str]:
+    def text(leaf: Any) -> str:
+        if np.size(leaf) > _MOST_ENTRIES or is_traced(leaf):
+            return f"{leaf.dtype}{list(leaf.shape)}"
+        return " ".join(np.array2string(np.asarray(leaf), precision=5).split())
+
+    leaves = jax.tree.leaves(tree)
+    if len(leaves) > _MOST_LEAVES:
+        return {name: f"{sum(map(np.size, leaves)):,} numbers in {len(leaves)} arrays"}
+    return dict(zip(leaf_names(name, tree), map(text, leaves), strict=True))

@@ -1,0 +1,1 @@
+"""Records, and control flow on whole pytrees, which every other layer builds on."""
