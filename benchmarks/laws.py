@@ -34,4 +34,4 @@ def sample(law: Law, count: int, seed: int, beyond: bool = False) -> tuple[np.nd
 
 def is_recovered(law: Law, predict: Callable[[np.ndarray], np.ndarray]) -> bool:
     X, y = sample(law, 500, 1, beyond=True)
-    return bool(np.max(np.abs(predict(X) - y)) <= 1e-5 * np.max(np.abs(y)))
+    return bool(np.max(np.abs(predict(X) - y)) <= 1e-8 * np.max(np.abs(y)))

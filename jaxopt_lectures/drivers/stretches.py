@@ -70,9 +70,8 @@ def in_stretches(
     kinds = tuple((own, key_type(leaf)) for leaf, own in zip(leaves, varies, strict=True))
     call = (run, options, structure, kinds)
     # Compiled here, because JAX's settings may be local to this thread.
-    lowered = _on_leaves.lower(
-        call, shared, *(inputs(0) if devices else jax.device_put(inputs(0), device))
-    )
+    first = jax.device_put(inputs(0), device) if device and not devices else inputs(0)
+    lowered = _on_leaves.lower(call, shared, *first)
     compiled, x64 = lowered.compile(), jax.enable_x64.value
     shapes, outline = jax.tree.flatten(lowered.out_info)
     table = [np.empty((size, *like.shape[1:]), like.dtype) for like in map(shape_of_bits, shapes)]

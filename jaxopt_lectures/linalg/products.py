@@ -22,6 +22,13 @@ def max_norm(vector: jax.Array) -> jax.Array:
     return jnp.max(jnp.abs(vector))
 
 
+def quick_max_norm(vector: jax.Array) -> jax.Array:
+    """The same without a derivative. Sizes are ordered like their bits, with NaN on top, and a
+    maximum of integers needs no care for NaN."""
+    bits = lax.bitcast_convert_type(jnp.abs(vector), f"int{8 * vector.dtype.itemsize}")
+    return lax.bitcast_convert_type(jnp.max(bits), vector.dtype)
+
+
 def magnitude(array: jax.Array, axis: int = -1) -> jax.Array:
     """A divisor that keeps the squares along `axis` in range. Float64 has range to spare."""
     if array.dtype == jnp.float64:

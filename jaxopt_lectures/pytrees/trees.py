@@ -25,6 +25,14 @@ def when(condition: jax.Array, compute: Callable[[], T], otherwise: T) -> T:
     )[1]
 
 
+def seldom(condition: jax.Array, compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` if `condition` holds, for small work. A CPU skips it, which shortens a step's
+    chain of dependent operations. On an accelerator a branch would cost more than the work."""
+    if jax.default_backend() != "cpu":
+        return select(condition, compute(), otherwise)
+    return lax.cond(condition, compute, lambda: otherwise)
+
+
 def apart(function: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Array:
     """`function(array)`, stored. XLA would otherwise compute it anew inside each consumer, where
     it may not vectorise. On a CPU only control flow prevents that."""

@@ -9,6 +9,7 @@ from jaxopt_lectures.core.derivatives import Surface
 from jaxopt_lectures.core.options import check_dense_size
 from jaxopt_lectures.linalg.products import vecmat
 from jaxopt_lectures.pytrees.records import spec
+from jaxopt_lectures.pytrees.trees import seldom
 from jaxopt_lectures.smooth.descent import LineSearchSolver
 from jaxopt_lectures.smooth.geometry import Heading, Move, Point, Precision
 
@@ -31,7 +32,9 @@ class DenseQuasiNewton(LineSearchSolver):
     def _steer(
         self, surface: Surface, here: Point, precision: Precision, memory: jax.Array, move: Move
     ) -> Heading:
-        identity = jnp.eye(len(memory), dtype=memory.dtype)
-        inverse = jnp.where(move.fresh & move.usable, move.inverse_curvature() * identity, memory)
+        def first_estimate() -> jax.Array:
+            return move.inverse_curvature() * jnp.eye(len(memory), dtype=memory.dtype)
+
+        inverse = seldom(move.fresh & move.usable, first_estimate, memory)
         inverse += self._correction(move, vecmat(move.y, inverse))
         return Heading(direction=-vecmat(here.gradient, inverse), memory=inverse)

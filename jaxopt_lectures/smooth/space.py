@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_lectures.core.box import Box
-from jaxopt_lectures.linalg.products import dot, max_norm
+from jaxopt_lectures.linalg.products import dot, quick_max_norm
 from jaxopt_lectures.pytrees.trees import select
 from jaxopt_lectures.smooth.geometry import Heading, Line, Point
 from jaxopt_lectures.smooth.steps.rule import Decision, Trial
@@ -35,7 +35,7 @@ class Space:
         return jnp.ones((), x.dtype)
 
     def point(self, x: jax.Array, value: jax.Array, gradient: jax.Array) -> Point:
-        return Point(x=x, value=value, gradient=gradient, optimality=max_norm(gradient))
+        return Point(x=x, value=value, gradient=gradient, optimality=quick_max_norm(gradient))
 
     def along(self, origin: Point, line: Line) -> jax.Array:
         """The next trial."""

@@ -23,7 +23,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.linalg.products import dot, generic_vector, max_norm
+from jaxopt_lectures.linalg.products import dot, generic_vector, max_norm, quick_max_norm
 from jaxopt_lectures.pytrees.records import record
 from jaxopt_lectures.smooth.geometry import Point, Precision
 from jaxopt_lectures.smooth.steps.rule import Trial
@@ -96,7 +96,7 @@ class Watch:
 
     def reach(self, x: jax.Array, displacement: jax.Array) -> jax.Array:
         """The largest entry of `displacement`, relative to the size of that entry of `x`."""
-        return max_norm(displacement / self.scale(x))
+        return quick_max_norm(displacement / self.scale(x))
 
     def value_can_tell(self, here: Point, fall: jax.Array, precision: Precision) -> jax.Array:
         """Whether a move matters to the value, as a tiny move of a tiny variable may."""
@@ -109,7 +109,7 @@ class Watch:
     def ran_away(self, tried: Point, rise: jax.Array) -> jax.Array:
         """Whether x has passed the horizon with the value showing no sign of levelling off."""
         falling = rise < -1e-3 * jnp.abs(self.first_value - tried.value)
-        return falling & (max_norm(tried.x) > self.horizon)
+        return falling & jnp.any(jnp.abs(tried.x) > self.horizon)
 
     def _has_vanished(self, here: Point) -> jax.Array:
         return jnp.abs(here.value) < self.vanishing

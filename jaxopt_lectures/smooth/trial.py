@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.linalg.products import dot
+from jaxopt_lectures.pytrees.trees import seldom
 from jaxopt_lectures.smooth.geometry import Line, Move, Point, Precision
 from jaxopt_lectures.smooth.planning import Plan
 from jaxopt_lectures.smooth.steps.rule import Trial
@@ -15,11 +16,14 @@ def measure(line: Line, origin: Point, tried: Point, precision: Precision) -> Tr
     finite = jnp.isfinite(tried.value) & jnp.isfinite(slope)
     measured = (tried.value - origin.value).astype(slope.dtype)
 
-    # Terms of size xᵀHx ≥ (xᵀy)² / sᵀy may cancel in the value and leave their rounding behind.
-    xy = jnp.sum(jnp.abs(origin.x * (tried.gradient - origin.gradient)))
+    def hidden_terms() -> jax.Array:
+        """Those of size xᵀHx ≥ (xᵀy)² / sᵀy may cancel in the value and leave their rounding."""
+        xy = jnp.sum(jnp.abs(origin.x * (tried.gradient - origin.gradient)))
+        return xy / sy * xy
+
     sy = line.step * jnp.abs(slope - line.slope)
     short = line.step * line.reach < precision.probe**0.5
-    cancelled = jnp.where(short & (sy > 0), xy / sy * xy, 0)
+    cancelled = seldom(short & (sy > 0), hidden_terms, jnp.zeros_like(sy))
     noise = precision.noise(origin) + 8 * precision.eps * cancelled
     # The trapezoid rule on the slopes has none of that noise. Where the two agree, it is better.
     estimated = line.step * (line.slope + slope) / 2

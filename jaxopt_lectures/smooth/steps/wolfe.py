@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxopt_lectures.core.options import check_number
 from jaxopt_lectures.pytrees.records import Scalar, spec
+from jaxopt_lectures.pytrees.trees import seldom
 from jaxopt_lectures.smooth.steps.bracket import Bracket
 from jaxopt_lectures.smooth.steps.rule import Decision, StepRule, Trial
 
@@ -52,7 +53,10 @@ class WolfeSearch(StepRule):
         low_enough = trial.falls_by(self.decrease)
         flat_enough = jnp.abs(trial.slope) <= -self.curvature * trial.first_slope
         accept = low_enough & (flat_enough | memory.narrower_than(_NARROW))
+        accepted = Decision(accept=accept, step=trial.step, memory=memory)
+        return seldom(~accept, lambda: self._retry(memory, trial, low_enough), accepted)
 
+    def _retry(self, memory: Bracket, trial: Trial, low_enough: jax.Array) -> Decision:
         bracket = memory.cut(trial, low_enough)
         # From the origin the step may be far too long, so it may shrink faster.
         from_origin = bracket.low.step == 0
@@ -68,4 +72,4 @@ class WolfeSearch(StepRule):
         flattening = jnp.maximum(1 - trial.slope / trial.first_slope, 0.1)
         further = trial.step * jnp.maximum(1 / flattening, jnp.where(trial.step > 1, 2, 1.1))
         step = jnp.where(bracket.closed, bracket.low.step + fraction * bracket.width, further)
-        return Decision(accept=accept, step=step, memory=bracket)
+        return Decision(accept=jnp.array(False), step=step, memory=bracket)
