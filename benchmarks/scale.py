@@ -46,6 +46,7 @@ def saved(points: np.ndarray) -> jax.Array:
 
 def wait_for_interrupt() -> float:
     sent = []
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 
     def interrupt() -> None:
         sent.append(time.perf_counter())

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import jax
 
-from jaxopt_lectures.core.each import Each, batch_size, each, one_solve
+from jaxopt_lectures.core.each import Each, batch_size, each, is_each, one_solve
 from jaxopt_lectures.core.flat import start_shapes
 from jaxopt_lectures.core.least_squares import LeastSquares
 from jaxopt_lectures.core.objective import Objective
@@ -169,7 +169,8 @@ def solve_batch(
         lanes: How many solves advance abreast on a core or device. By default it follows from
             the backend and the problem's size.
         threads: How many CPU threads share the batch. By default one for each core.
-        **keywords: Those of `solve`. Each solve gets its own split of `key`. A `callback` sees the
+        **keywords: Those of `solve`. Each solve gets its own split of `key`, unless that
+            is wrapped in `each`. A `callback` sees the
             states of the whole batch, and may return one flag for each solve.
     """
     return differentiable(
@@ -229,7 +230,7 @@ def _batch(
     threads = None if threads is None else check_count("threads", threads, 1)
     observer = Observer.of(callback, callback_every, progress, checkpoint)
     call = {"problem": problem, x0_name: x0, "solver": solver, "tol": tol}
-    if (size := batch_size(call)) is None:
+    if (size := batch_size(call | {"key": key})) is None:
         raise ValueError(
             f"Nothing differs between the solves: wrap `{x0_name}`, or a part of `problem` or "
             "`solver`, in `each`."
@@ -239,7 +240,7 @@ def _batch(
     call["keep_state"] = keep_state
     if key is None and getattr(solver, "_is_random", False):
         key = jax.random.key(0)
-    keys = None if key is None else Each(jax.random.split(key, size))
+    keys = key if key is None or is_each(key) else Each(jax.random.split(key, size))
     task = _task(problem, x0, x0_name, solver, keys, history, tol, max_steps, keep_state)
     solved = task.solver._as_solved(task.problem)
     plan = Plan(size, lanes, threads, chosen_devices(devices, task))

@@ -95,12 +95,11 @@ def test_a_batch_resumes_in_the_middle_of_a_later_wave(tmp_path, monkeypatch):
 
 
 def test_a_killed_process_resumes(tmp_path):
-    with launch("long_run", 300_000, tmp_path, devices=1) as process:
-        process.stdout.readline()
+    with launch("long_run", 20_000, tmp_path, devices=1) as process:
         process.stdout.readline()
         process.kill()
     (tmp_path / "checkpoint.npz.partial").write_bytes(b"PK half a file")
-    assert_same_bits(long_run.solve(300_000, checkpoint=tmp_path), long_run.solve(300_000))
+    assert_same_bits(long_run.solve(20_000, checkpoint=tmp_path), long_run.solve(20_000))
 
 
 def test_an_interrupt_ends_a_run_that_would_take_hours(tmp_path):
@@ -134,6 +133,16 @@ def test_another_runs_checkpoint_is_refused(problem, x0, solver, message, tmp_pa
     with pytest.raises(jl.CheckpointError, match=message):
         jl.solve(problem, x0, solver, checkpoint=tmp_path)
     assert (tmp_path / archive.NAME).read_bytes() == before
+
+
+def test_a_function_that_differs_only_in_later_solves_is_refused(tmp_path):
+    def sweep(weight):
+        problem = jl.Objective(lambda x, a: (x - weight * a) ** 2, jl.each([0.0, 1, 2]))
+        return jl.solve_batch(problem, 1.0, checkpoint=tmp_path)
+
+    sweep(np.float64(1))
+    with pytest.raises(jl.CheckpointError, match="another problem"):
+        sweep(np.float64(5))
 
 
 def test_another_learning_rate_is_refused(tmp_path):

@@ -10,6 +10,7 @@ import pytest
 import jaxopt_lectures as jl
 from jaxopt_lectures import Status, genomes
 from jaxopt_lectures.evolution.cmaes import Rates
+from jaxopt_lectures.evolution.scoring import stable_order
 from tests.helpers import assert_close, assert_solved, assert_status, quadratic, random_quadratic
 
 KEY = jax.random.key(0)
@@ -168,6 +169,16 @@ def test_a_generation_is_the_lectures(selection):
     assert np.isin(parents, best).all() == (selection == "truncation")
     # The least of three uniform numbers has the mean 1/4.
     assert parents.mean() == pytest.approx(0.15 if selection == "truncation" else 0.25, abs=0.02)
+
+
+def test_a_long_sort_is_numpys():
+    rng = np.random.default_rng(0)
+    special = rng.choice(
+        [0.0, -0.0, np.inf, -np.inf, np.nan, 1, 1 + 1e-15, -1 - 1e-15, -1], (2, 2000)
+    )
+    values = rng.permuted(np.hstack([special, rng.normal(size=(2, 1000))]), axis=1)
+    expected = np.argsort(np.where(np.isnan(values), np.inf, values), kind="stable")
+    np.testing.assert_array_equal(jax.jit(stable_order)(values), expected)
 
 
 def zeros(bits, offset):

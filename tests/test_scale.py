@@ -13,9 +13,9 @@ import pytest
 
 import jaxopt_lectures as jl
 from jaxopt_lectures.core import rows
-from jaxopt_lectures.drivers import stretches
+from jaxopt_lectures.drivers import schedule, stretches
 from tests import models
-from tests.helpers import assert_close
+from tests.helpers import assert_close, assert_solved, rosenbrock
 
 ROOT = pathlib.Path(__file__).parent.parent
 
@@ -36,7 +36,7 @@ def launch(script, *arguments, devices):
 @pytest.mark.parametrize(
     "checks",
     [
-        "batches populations",
+        "batches fits populations",
         "finite_sums clusters",
         pytest.param("mixtures maps", marks=pytest.mark.exhaustive),
         pytest.param("chains tracks", marks=pytest.mark.exhaustive),
@@ -106,3 +106,11 @@ def test_devices_that_cannot_be_used_are_refused():
         jl.minimize(lambda x: x**2, 1.0, devices=jax.devices())
     with pytest.raises(TypeError, match="must be a list"):
         jl.multistart(jl.Objective(lambda x: x**2), np.ones(2), devices=4)
+
+
+def test_the_schedule_of_an_accelerator_gives_the_same_answers(monkeypatch):
+    problem, starts = jl.Objective(rosenbrock, 5.0), np.random.default_rng(0).normal(size=(50, 2))
+    monkeypatch.setattr(schedule, "_platform", lambda _: "gpu")
+    monkeypatch.setattr(schedule, "_ACCELERATOR", (8, 2**26, 8))  # So that lanes are refilled.
+    for given in (starts, jax.numpy.asarray(starts)):
+        assert_solved(jl.multistart(problem, given, jl.BFGS()).runs, np.ones((50, 2)))

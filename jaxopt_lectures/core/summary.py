@@ -37,7 +37,7 @@ def summary(result: Any) -> str:
         lines["runs"] = _tally(runs)
     width = max(map(len, lines))
     rows = [f"{name}: {head}", *(f"  {label:<{width}}  {text}" for label, text in lines.items())]
-    advice = [] if np.ndim(result.status) or result.success else [result.message]
+    advice = [] if np.all(result.success) else [result.message]
     return "\n".join(rows + advice)
 
 

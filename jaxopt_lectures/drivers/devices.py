@@ -73,28 +73,32 @@ def put(arrays: list[Any], devices: Devices, by_rows: bool) -> list[Any]:
 
 
 def across(
-    devices: Devices, function: Callable[[PyTree, jax.Array], PyTree], rows: PyTree, count: Any
+    devices: Devices, function: Callable[..., PyTree], rows: PyTree, count: Any, shared: PyTree
 ) -> PyTree:
-    """`function(own_rows, own_count)` on each device. Only the first `count` rows matter.
+    """`function(own_rows, own_count, shared)` on each device. Only the first `count` rows matter.
 
     Every device ends with all the results, so every process can read them.
     """
     if len(devices) < 2:
-        return function(rows, count)
+        return function(rows, count, shared)
     total = len(jax.tree.leaves(rows)[0])
     length = -(-total // len(devices))
     if length * len(devices) > total:
         index = np.arange(length * len(devices)) % total
         rows = jax.tree.map(lambda leaf: jnp.take(leaf, index, axis=0), rows)
 
-    def on_device(own: PyTree) -> PyTree:
-        found = function(own, jnp.clip(count - length * lax.axis_index(_AXIS), 0, length))
+    def on_device(own: PyTree, count: jax.Array, shared: PyTree) -> PyTree:
+        found = function(own, jnp.clip(count - length * lax.axis_index(_AXIS), 0, length), shared)
         return lax.all_gather(found, _AXIS, tiled=True)
 
-    split = _sharding(devices, by_rows=True)
+    split, whole = _sharding(devices, by_rows=True), PartitionSpec()
     found = jax.shard_map(
-        on_device, mesh=split.mesh, in_specs=split.spec, out_specs=PartitionSpec(), check_vma=False
-    )(rows)
+        on_device,
+        mesh=split.mesh,
+        in_specs=(split.spec, whole, whole),
+        out_specs=whole,
+        check_vma=False,
+    )(rows, count, shared)
     return jax.tree.map(lambda leaf: leaf[:total], found)
 
 
@@ -106,6 +110,7 @@ def on_any_mesh(driver: Callable[P, R]) -> Callable[P, R]:
     def call(*args: P.args, **keywords: P.kwargs) -> R:
         if jax.device_count() == 1:
             return driver(*args, **keywords)
+        structure: Any
         leaves, structure = jax.tree.flatten((args, keywords))
         arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
 

@@ -104,6 +104,11 @@ class Observer:
             if save is not None:
                 save()
             answer = self.callback and self.callback(state)
+            answer = (
+                np.asarray(answer)
+                if isinstance(answer, list) and answer and isinstance(answer[0], bool)
+                else answer
+            )
             if isinstance(answer, bool) or getattr(answer, "dtype", None) == np.dtype(bool):
                 stop |= np.asarray(answer)
             last_call = _now()

@@ -84,15 +84,15 @@ def _stretch(
     rows, fill = split(task)
     needs = _footprint(task)
 
-    def on_device(rows: list[PyTree], count: jax.Array) -> Any:
-        own, room = fill(list(map(Each, rows))), len(jax.tree.leaves(rows)[0])
+    def on_device(rows: list[PyTree], count: jax.Array, shared: Any) -> Any:
+        own, room = split(shared)[1](list(map(Each, rows))), len(jax.tree.leaves(rows)[0])
         if (width := min(lanes or _width(needs, platform), room)) > 1:
             return abreast(
                 own, count, room, width, (_CPU if platform == "cpu" else _ACCELERATOR)[2]
             )
         return one_by_one(own, count, room, functools.partial(_single, platform=platform))
 
-    return across(devices, on_device, rows, count)
+    return across(devices, on_device, rows, count, fill([Each(None)] * len(rows)))
 
 
 def map_batch(function: Any, batch: PyTree, plan: Plan) -> PyTree:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_lectures.evolution.scoring import ranked
+from jaxopt_lectures.evolution.scoring import stable_order
 from jaxopt_lectures.pytrees.records import PyTree
 
 _MIGRANTS = 10  # One survivor in this many gives way to a migrant.
@@ -36,9 +36,8 @@ class Breeder:
 
     def order(self, fitness: jax.Array, migrates: jax.Array) -> jax.Array:
         """The slots of each island, the best first. Migrants move one island round the ring."""
-        table = ranked(fitness).reshape(-1, self.islands)
-        slots = jnp.arange(len(fitness), dtype=jnp.int32).reshape(table.shape)
-        order = lax.sort((table, slots), dimension=0, num_keys=1, is_stable=True)[1]
+        members = stable_order(fitness.reshape(-1, self.islands).T).T
+        order = members * self.islands + jnp.arange(self.islands, dtype=jnp.int32)
         if self.islands == 1:
             return order
         count = jnp.minimum(-(-self.survivors // _MIGRANTS), self.survivors - 1)

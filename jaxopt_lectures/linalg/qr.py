@@ -1,11 +1,15 @@
 """Orthogonal triangularisation. Unlike the normal equations, it does not square the condition."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
 
 from jaxopt_lectures.linalg.lapack import SMALL_ORDER, library_call
 from jaxopt_lectures.linalg.products import diagonal, dot, magnitude, matvec, norm, outer
+
+_FEW_COLUMNS, _LONG_COLUMN = 7, 16
 
 
 def triangularise(columns: jax.Array, order: int) -> jax.Array:
@@ -17,13 +21,19 @@ def triangularise(columns: jax.Array, order: int) -> jax.Array:
         return library_call(lambda a: jnp.linalg.qr(a, mode="r"), columns.T)[:order]
     # Modified Gram–Schmidt, for R and QᵀB as stable as Householder's method (Björck, 1967).
     rows, sizes = [], magnitude(columns)
-    columns /= sizes
+    # A few long columns go fastest one by one, but many would take long to compile.
+    one_by_one = len(columns) <= _FEW_COLUMNS and columns.shape[1] >= _LONG_COLUMN
+    left: Any = list(columns / sizes) if one_by_one else columns / sizes
     for j in range(order):
-        # Finished columns ride along: slicing them off would cost more than it saves.
-        products = jnp.where(jnp.arange(len(columns)) >= j, matvec(columns, columns[j]), 0)
-        inverse = jnp.where(products[j] == 0, 0, 1 / products[j])
-        rows.append(products * jnp.sqrt(inverse))
-        columns -= outer(products * inverse, columns[j])
+        if one_by_one:
+            own = [jnp.dot(column, left[0], precision="highest") for column in left]
+            products, inverse = jnp.stack(own), jnp.where(own[0] == 0, 0, 1 / own[0])
+            left = [c - (p * inverse) * left[0] for c, p in zip(left[1:], own[1:], strict=True)]
+        else:
+            products = matvec(left, left[0])
+            inverse = jnp.where(products[0] == 0, 0, 1 / products[0])
+            left = left[1:] - outer(products[1:] * inverse, left[0])
+        rows.append(jnp.pad(products * jnp.sqrt(inverse), (j, 0)))
     return jnp.stack(rows) * sizes.T
 
 

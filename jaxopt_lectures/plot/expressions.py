@@ -19,7 +19,9 @@ def tree(expression: Any, genome: Tree | None = None, *, ax: Any = None) -> Any:
     elif isinstance(genome, Tree):
         root, names = genome._term(expression), genome.names
     else:
-        raise TypeError("Give a formula, or a member and its `Tree` as `genome`.")
+        raise TypeError(
+            "Give what `symbolic_regression` returns (not its text), or a member and its `genome`."
+        )
     ax, slots = given_or_new(ax), itertools.count()
 
     def draw(term: Term, depth: int) -> float:

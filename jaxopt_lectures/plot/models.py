@@ -21,6 +21,7 @@ def fit(
     y: Any,
     result: FitResult,
     *,
+    args: tuple[Any, ...] = (),
     sigma: Any = None,
     deviations: float = 2.0,
     ax: Any = None,
@@ -29,10 +30,12 @@ def fit(
     if np.ndim(t) != 1 or np.ndim(result.value):
         raise ValueError("This picture needs a single fit, over a vector `t`.")
     view, grid = FlatView(result.x), jnp.linspace(np.min(t), np.max(t), _POINTS_ON_A_CURVE)
-    slopes = np.asarray(jax.jacfwd(lambda z: model(view.unravel(z), grid))(view.ravel(result.x)))
+    slopes = np.asarray(
+        jax.jacfwd(lambda z: model(view.unravel(z), grid, *args))(view.ravel(result.x))
+    )
     with np.errstate(invalid="ignore"):  # An undetermined parameter leaves no band.
         reach = deviations * np.sqrt(np.sum(slopes @ np.asarray(result.covariance) * slopes, 1))
-    ax, curve = given_or_new(ax), model(result.x, grid)
+    ax, curve = given_or_new(ax), model(result.x, grid, *args)
     ax.errorbar(t, y, sigma, fmt=".", color="0.35", linewidth=0.7, label="data")
     colour = ax.plot(grid, curve, label="fit")[0].get_color()
     band = {"color": colour, "alpha": 0.3, "linewidth": 0, "label": f"± {deviations:g} σ"}
@@ -50,6 +53,7 @@ def mixture(
     ax: Any = None,
 ) -> Any:
     """Two `columns` of the points, coloured by component, and each component's ellipse."""
+    x = getattr(x, "x", x)  # A result will do.
     if (size := np.shape(x.means)[1]) < 2:
         raise ValueError("Ellipses need data with at least two columns.")
     points = np.asarray(problem.data[:: -(-len(problem.data) // _MOST_DOTS)])

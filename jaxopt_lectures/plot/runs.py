@@ -1,6 +1,6 @@
 """How runs went, and where they ended."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -15,13 +15,15 @@ from jaxopt_lectures.core.result import History, Result
 from jaxopt_lectures.drivers.lanes import map_rows
 from jaxopt_lectures.plot.axes import given_or_new
 
-Results = Result | Mapping[str, Result]
+Results = Result | Mapping[str, Result] | Sequence[Result]
 
 _GRID, _LEVELS = 150, 20
 
 
 def _histories(results: Results, needed: str) -> Iterator[tuple[History, dict[str, Any]]]:
     """Each run's history up to its end, and its style. A batch shares a colour and a label."""
+    if isinstance(results, Sequence):
+        results = {f"_{index}": result for index, result in enumerate(results)}
     named = results if isinstance(results, Mapping) else {"": results}
     for number, (label, result) in enumerate(named.items()):
         if result.history is None or (needed == '"x"' and result.history.x is None):
@@ -74,10 +76,10 @@ def paths(problem: Problem, results: Results, *, limits: Any = None, ax: Any = N
         raise ValueError(f"A map needs a problem in two variables, not {view.size}.")
     ax, tracks = given_or_new(ax), [np.asarray(jax.vmap(view.ravel)(run.x)) for run, _ in runs]
     if limits is None:
-        low, high = (extreme(np.concatenate(tracks), axis=0) for extreme in (np.min, np.max))
+        low, high = (extreme(np.concatenate(tracks), axis=0) for extreme in (np.nanmin, np.nanmax))
         margin = 0.15 * np.where(high > low, high - low, 1)
         limits = np.stack([low - margin, high + margin], axis=1)
-    grid = np.stack(np.meshgrid(*(np.linspace(*side, _GRID) for side in limits)), axis=-1)
+    grid = np.stack(np.meshgrid(*(np.linspace(a, b, _GRID) for a, b in limits)), axis=-1)
     points = jnp.asarray(grid.reshape(-1, 2), view.dtype)
     inside = np.ones(len(points), bool)
     if (box := getattr(problem, "bounds", None)) is not None:  # It is never called outside them.
@@ -86,6 +88,8 @@ def paths(problem: Problem, results: Results, *, limits: Any = None, ax: Any = N
         points, inside = clipped, np.all(clipped == points, axis=1)
     values = jax.jit(lambda rows: map_rows(lambda p: problem.value(view.unravel(p)), rows))(points)
     values = np.ma.masked_invalid(np.where(inside, values, np.nan)).reshape(_GRID, _GRID)
+    if not values.count():
+        raise ValueError("The function is nowhere finite within the `limits` of the map.")
     # Quantiles that crowd toward the bottom show a valley whatever the function's range.
     levels = np.unique(np.quantile(values.compressed(), np.linspace(0.05, 0.98, _LEVELS) ** 2))
     ax.contour(

@@ -4,7 +4,6 @@ import re
 import sys
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
@@ -22,7 +21,7 @@ def sharded(array, axis=0):
 
 
 def batches():
-    problem, one = jl.Objective(rosenbrock, 5.0), jax.devices()[:1]
+    problem, one = jl.Objective(rosenbrock, np.full(2, 5.0)), jax.devices()[:1]
     starts = RNG.uniform(-2, 2, (13, 3))
 
     def solve(starts, **keywords):
@@ -39,14 +38,22 @@ def batches():
     assert solve(jax.device_put(starts, jax.devices()[2]))[0].devices() == {jax.devices()[2]}
 
 
-def populations():
-    def noisy(bits, key):
-        return jnp.sum(bits) + jax.random.uniform(key)
+def fits():
+    t = np.linspace(0, 1, 9)
+    slopes = jl.curve_fit(
+        lambda x, t: x[0] * t + x[1], t, jl.each(np.outer(range(7), t)), np.ones(2)
+    )
+    assert_close(slopes.x[:, 0], np.arange(7.0))
 
-    problem = jl.Objective(noisy, has_key=True)
+
+def populations():
+    def noisy(bits, weights, key):
+        return bits @ weights + jax.random.uniform(key)
+
+    problem = jl.Objective(noisy, np.arange(20.0), has_key=True)
     solver = jl.GeneticAlgorithm(jl.genomes.Bits(20), population=301, max_steps=5)
     spread, alone = (jl.solve(problem, None, solver, devices=d) for d in (None, jax.devices()[:1]))
-    np.testing.assert_array_equal(spread.state.fitness, alone.state.fitness)
+    assert_close(spread.state.fitness, alone.state.fitness)
     lowered = jax.jit(lambda: jl.solve(problem, None, solver, devices=jax.devices()).x).lower()
     assert "all_gather" in lowered.as_text()
 

@@ -1,5 +1,6 @@
 """A run of many seconds, to be killed or interrupted. It says when it is under way."""
 
+import signal
 import sys
 
 import jax.numpy as jnp
@@ -16,4 +17,5 @@ def solve(steps, **keywords):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     solve(int(sys.argv[1]), checkpoint=sys.argv[2], callback=lambda _: print("going", flush=True))

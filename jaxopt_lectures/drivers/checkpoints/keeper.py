@@ -21,6 +21,7 @@ from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.pytrees.trees import bits_of, from_bits, key_type, shape_of_bits
 
 _SHARE = 1 / 20  # Of the time, that saving may take.
+_PROBED = 8  # Solves of a batch.
 _ROUNDING = 256  # So many ε may separate two machines' values of one function.
 
 
@@ -52,6 +53,10 @@ class Keeper:
             for name, part in self._call.items()
             for path, text in identity.describe(name, part)
         }
+        if self._folder.is_file():
+            raise NotADirectoryError(
+                f"`checkpoint` must be a folder, but {self._folder} is a file."
+            )
         self._folder.mkdir(parents=True, exist_ok=True)
         if (found := archive.read(self._folder)) is None:
             return None
@@ -71,7 +76,11 @@ class Keeper:
         for name, now in self._probes(snapshot).items():
             was, eps = arrays[name], _ROUNDING * jnp.finfo(now.dtype).eps
             # The start sets the scale of rounding where the function has since come near zero.
-            slack = eps * np.max(np.abs(was), initial=0, where=np.isfinite(was)) / _ROUNDING
+            slack = (
+                eps
+                * np.max(np.abs(was), axis=1, keepdims=True, initial=0, where=np.isfinite(was))
+                / _ROUNDING
+            )
             if was.shape != now.shape or not np.allclose(now, was, eps, slack, equal_nan=True):
                 self._refuse(name, "a function in it gives other values than it did")
         return snapshot
@@ -98,23 +107,26 @@ class Keeper:
         return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
     def _probes(self, snapshot: Snapshot) -> dict[str, np.ndarray]:
-        """What the user's code computes in the first solve that is under way."""
-        task, points = self._task, (snapshot.origin, snapshot.progress.state.x)
-        if self._is_batch:
-            contents, fill = split(task)
-            task = fill(jax.tree.map(lambda leaf: leaf[snapshot.first], contents))
-            points = jax.tree.map(lambda leaf: leaf[0], points)
-        with_code = {
-            path.split(".")[0]
-            for path, text in self._description.items()
-            if text == identity.FUNCTION
-        }
-        probes = {"problem": _of_problem, "solver": _of_solver}
-        return {
-            name: np.asarray(probe(task, *points))
-            for name, probe in probes.items()
-            if name in with_code
-        }
+        """What the user's code computes, in a few of the solves that are under way."""
+        paths = (path for path, text in self._description.items() if text == identity.FUNCTION)
+        with_code = {path.split(".")[0] for path in paths}
+        rows = np.unique(np.linspace(0, snapshot.count - 1, _PROBED).astype(int))
+        cases = [self._solve_at(snapshot, row) for row in rows] if with_code else []
+        found = {}
+        if "problem" in with_code:
+            found["problem"] = np.stack([_of_problem(*case) for case in cases])
+        if "solver" in with_code:
+            found["solver"] = np.stack([_of_solver(*case) for case in cases])
+        return found
+
+    def _solve_at(self, snapshot: Snapshot, row: int) -> tuple[Task, PyTree, PyTree]:
+        """Its task, its start and its present point."""
+        points = (snapshot.origin, snapshot.progress.state.x)
+        if not self._is_batch:
+            return self._task, *points
+        contents, fill = split(self._task)
+        task = fill(jax.tree.map(lambda leaf: leaf[snapshot.first + row], contents))
+        return task, *jax.tree.map(lambda leaf: np.asarray(leaf)[row], points)
 
     def save_if_cheap(self, snapshot: Callable[[], Snapshot]) -> None:
         if self._spent + self._cost <= _SHARE * (time.monotonic() - self._began):

@@ -6,6 +6,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jaxopt_lectures.core.options import store_count
+
 # Each with its name in NumPy and JAX.
 BINARY = {
     "+": "add",
@@ -41,6 +43,13 @@ def arity(name: str) -> int:
 def apply(name: str, *operands: Any, library: Any = jnp) -> Any:
     """Operands beyond its arity are ignored."""
     return getattr(library, OPERATORS[name])(*operands[: arity(name)])
+
+
+def store_language(genome: Any) -> None:
+    """Check its `num_inputs`, `operators` and `names`, and keep them in their usual form."""
+    store_count(genome, "num_inputs", 1)
+    object.__setattr__(genome, "operators", checked_operators(genome.operators))
+    object.__setattr__(genome, "names", checked_names(genome.names, genome.num_inputs))
 
 
 def checked_operators(operators: Any) -> tuple[str, ...]:

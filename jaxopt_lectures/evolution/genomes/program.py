@@ -20,8 +20,7 @@ from jaxopt_lectures.evolution.genomes.operators import (
     apply,
     arity,
     as_columns,
-    checked_names,
-    checked_operators,
+    store_language,
 )
 from jaxopt_lectures.pytrees.records import spec
 from jaxopt_lectures.pytrees.trees import get_row, set_row
@@ -52,10 +51,9 @@ class Program(Genome):
     names: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("num_inputs", "length", "num_registers"):
-            store_count(self, name, 1)
-        object.__setattr__(self, "operators", checked_operators(self.operators))
-        object.__setattr__(self, "names", checked_names(self.names, self.num_inputs))
+        store_count(self, "length", 1)
+        store_count(self, "num_registers", 1)
+        store_language(self)
         numbers = tables_as_arrays(self.constants)
         object.__setattr__(
             self, "constants", np.zeros(0) if isinstance(numbers, tuple) else numbers

@@ -19,8 +19,7 @@ from jaxopt_lectures.evolution.genomes.operators import (
     apply,
     arity,
     as_columns,
-    checked_names,
-    checked_operators,
+    store_language,
 )
 from jaxopt_lectures.evolution.genomes.prefix_order import run_prefix, spans_of, spliced
 from jaxopt_lectures.pytrees.records import spec
@@ -61,10 +60,8 @@ class Tree(Genome):
     names: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        store_count(self, "num_inputs", 1)
         store_count(self, "max_size", 1)
-        object.__setattr__(self, "operators", checked_operators(self.operators))
-        object.__setattr__(self, "names", checked_names(self.names, self.num_inputs))
+        store_language(self)
 
     @property
     def _arities(self) -> np.ndarray:

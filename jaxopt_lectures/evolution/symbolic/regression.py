@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxopt_lectures.core.options import check_count
 from jaxopt_lectures.evolution.genomes import terms
+from jaxopt_lectures.evolution.genomes.operators import checked_names
 from jaxopt_lectures.evolution.genomes.tree import Expression, Tree
 from jaxopt_lectures.evolution.symbolic.formula import SymbolicFit
 from jaxopt_lectures.evolution.symbolic.referee import Referee
@@ -49,7 +50,7 @@ def symbolic_regression(
         check_count("generations", generations, 1),
     )
     genome = Tree(X.shape[1], operators, max_size=max_size)
-    referee = Referee(X, y, Tree(X.shape[1], names=names).names or ())
+    referee = Referee(X, y, checked_names(names, X.shape[1]))
     origins, units = _natural_units(X)
     rows = np.random.default_rng(0).permutation(len(y))[:_MOST_POINTS]
     drafts, done = referee.drafts(("c", 0.0), PLAIN), 0
