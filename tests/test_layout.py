@@ -26,7 +26,7 @@ def test_imports_point_down():
         for name in imports(path):
             package, _, rest = name.partition(".")
             other = rest.partition(".")[0]
-            if package == PACKAGE.name and ORDER.index(other) < ORDER.index(own):
+            if package == PACKAGE.name and other and ORDER.index(other) < ORDER.index(own):
                 upward.append((path.name, name))
     assert not upward
 

@@ -28,6 +28,8 @@ from jaxopt_lectures.em.probabilities import (
 )
 from jaxopt_lectures.em.sequences import flattened
 from jaxopt_lectures.linalg.products import matmul
+
+_MANY_SEQUENCES = 16
 from jaxopt_lectures.pytrees.records import record
 from jaxopt_lectures.pytrees.trees import apart, in_any_lane
 
@@ -132,6 +134,9 @@ def _transitions(
 ) -> jax.Array:
     if not before.size:
         return jnp.zeros_like(matrix)
+    is_wide = before.shape[2] >= max(len(matrix), _MANY_SEQUENCES) and jax.device_count() == 1
+    if is_wide and type(ring) is _Plain:  # Each step's sequences are a block already.
+        return matrix * jnp.einsum("its,jts->tij", before, after, precision="highest").sum(axis=0)
     before, after = (flattened(part, 1) for part in (before, after))
 
     def of(block: Block) -> jax.Array:

@@ -10,7 +10,7 @@ import jaxopt_lectures as jl
 
 
 def solve(steps, **keywords):
-    solver = jl.Optax(optax.adam(1e-6), max_steps=steps)
+    solver = jl.Optax(optax.adam(1e-10), max_steps=steps)
     return jl.minimize(
         lambda x: jnp.sum(jnp.sin(x) ** 2), jnp.linspace(0, 1, 500), solver, **keywords
     )
