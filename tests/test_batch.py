@@ -154,6 +154,7 @@ def test_a_repeated_batch_does_not_recompile(compilations):
     assert np.any(first.num_steps != second.num_steps)
 
 
+@pytest.mark.sampled(2)
 def test_random_keys_as_data_and_as_aux():
     def fun(x, key):
         return (x - jax.random.normal(key)) ** 2, jax.random.fold_in(key, 1)

@@ -52,6 +52,7 @@ def test_second_order_methods_leave_a_saddle(method, tol):
 
 
 @pytest.mark.parametrize("method", [jl.BFGS, jl.LBFGS])
+@pytest.mark.sampled(2)
 def test_a_symmetric_start_does_not_end_at_a_saddle(method):
     def fun(v):  # Has a saddle where v₀ = v₁.
         return double_well(jnp.array([v[0] - v[1], 0])) + jnp.cosh(v[0] + v[1] - 1 / 3) + v[2] ** 4
@@ -77,6 +78,7 @@ def test_integer_start(start):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+@pytest.mark.sampled(2)
 def test_half_precision_start(dtype):
     result = jl.minimize(bowl, jnp.zeros(2, dtype))
     assert result.x.dtype == dtype
@@ -105,6 +107,7 @@ def test_pytrees_under_vmap():
     ],
     ids=lambda rule: type(rule).__name__,
 )
+@pytest.mark.sampled(3)
 def test_a_negative_loss_gives_the_same_decisions(rule):
     problem = jl.Objective(lambda x, shift: rosenbrock(x) + shift, jl.each([0.0, -1000.0]))
     solver = jl.GradientDescent(line_search=rule, max_steps=40)

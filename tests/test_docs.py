@@ -45,12 +45,13 @@ def test_lennard_jones_finds_the_published_minimum():
     assert example("lennard_jones")(count=128) == pytest.approx(-44.326801, abs=1e-6)
 
 
-def test_decay_maps_have_honest_error_bars(tmp_path):
+def test_decay_maps_have_honest_error_bars(tmp_path, quick_compilation):
     picture = tmp_path / "maps.png"
     assert example("decay_maps")(str(picture), side=48) == pytest.approx(0.683, abs=0.04)
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.exhaustive
 def test_the_tuned_ridge_is_the_best_on_a_grid():
     tuned, on_grid = example("tune_ridge")()
     assert tuned == pytest.approx(on_grid, rel=0.01)
@@ -89,6 +90,7 @@ def test_the_carts_stop_and_keep_to_the_speed_limit(quick_compilation):
     assert farthest < 1e-3 and fastest == pytest.approx(1.5, abs=1e-8)
 
 
+@pytest.mark.exhaustive
 def test_the_qp_layer_learns_the_polygon(quick_compilation):
     assert example("qp_layer")(steps=150) < 1e-2
 
@@ -103,6 +105,7 @@ def test_the_greatest_entropy_has_its_known_form(quick_compilation):
     np.testing.assert_allclose(found, known, rtol=1e-6)
 
 
+@pytest.mark.exhaustive
 def test_the_best_route_clears_the_obstacles(quick_compilation):
     best = example("obstacles")(count=12)
     assert best.runs.success.all() and best.constraint_violation < 1e-9
@@ -118,14 +121,17 @@ def drawn(name, folder, **options):
     return found
 
 
+@pytest.mark.exhaustive
 def test_bic_finds_the_planted_number_of_components(tmp_path, quick_compilation):
     assert drawn("mixture_by_bic", tmp_path, counts=(3, 4)) == 3
 
 
+@pytest.mark.exhaustive
 def test_left_to_right_chains_tell_words_apart(tmp_path, quick_compilation):
     assert drawn("spoken_words", tmp_path) > 0.95
 
 
+@pytest.mark.exhaustive
 def test_the_track_is_closer_than_its_readings(tmp_path, quick_compilation):
     raw, smoothed = drawn("tracking", tmp_path)
     assert smoothed < raw / 2
@@ -136,6 +142,7 @@ def test_the_fused_map_beats_the_plain_mean(tmp_path, quick_compilation):
     assert fused < plain / 2
 
 
+@pytest.mark.exhaustive
 def test_the_fitted_lines_lie_within_their_error_bars(tmp_path, quick_compilation):
     assert drawn("fitted_spectrum", tmp_path) < 3.5
 
@@ -153,5 +160,6 @@ def test_the_fitted_lines_lie_within_their_error_bars(tmp_path, quick_compilatio
         "circuit": 9,
     }.items(),
 )
+@pytest.mark.sampled(4)
 def test_each_genome_solves_its_task(task, best, quick_compilation):
     assert example("genomes")(task)[task] == pytest.approx(best, abs=2e-3)

@@ -34,7 +34,7 @@ def test_the_likelihood_never_falls(name, accelerate):
 
 
 @pytest.mark.parametrize("name", EVERY)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 def test_the_result_is_stationary_and_a_gradient_method_stays_there(name):
     problem = make(name)
     if name == "latent":
@@ -52,6 +52,7 @@ def test_the_result_is_stationary_and_a_gradient_method_stays_there(name):
 
 
 @pytest.mark.parametrize("name", EVERY)
+@pytest.mark.sampled(2)
 def test_float32_stays_float32_and_lowers_for_cuda(name):
     def single(leaf):
         return leaf.astype(np.float32) if hasattr(leaf, "astype") and leaf.dtype == float else leaf
@@ -87,6 +88,7 @@ def test_restarts_differ_and_the_best_is_kept():
     assert_close(best.value, -problem.posterior(best.x).log_likelihood.sum())
 
 
+@pytest.mark.exhaustive
 def test_derivatives_with_respect_to_the_data_match_differences():
     points = models.blobs(np.random.default_rng(1), groups=2)
     x0 = em.GaussianMixture(points, 2).initial(KEY)

@@ -81,6 +81,7 @@ def rastrigin(x):
     return jnp.sum(x**2 + 10 * (1 - jnp.cos(2 * jnp.pi * x)))
 
 
+@pytest.mark.exhaustive
 def test_restarts_find_what_one_run_misses():
     problem = jl.Objective(rastrigin, bounds=jl.Bounds(-5, np.full(2, 4.0)))
     once, often = (

@@ -29,11 +29,12 @@ def peer_and_data(emission, rng, hidden):
 
 
 @pytest.mark.parametrize(
-    ("emission", "steps"), [("gaussian", 3001), ("poisson", 40), ("categorical", 40)]
+    ("emission", "steps", "count"),
+    [("gaussian", 3001, 3), ("poisson", 40, 18), ("categorical", 40, 3)],
 )
-def test_each_sweep_is_that_of_hmmlearn(emission, steps):
-    rng, lengths = np.random.default_rng(0), np.array([steps, *LENGTHS[1:]])
-    peer, names, start, padded = peer_and_data(emission, rng, states(rng, steps=steps))
+def test_each_sweep_is_that_of_hmmlearn(emission, steps, count):
+    rng, lengths = np.random.default_rng(0), np.resize([steps, *LENGTHS[1:]], count)
+    peer, names, start, padded = peer_and_data(emission, rng, states(rng, count, steps))
     live = np.arange(steps) < lengths[:, None]
     joined, padded = padded[live], np.where(live[..., None], padded, -7)
     problem, names = (

@@ -24,6 +24,7 @@ def unit_start(means, form):
 
 
 @pytest.mark.parametrize(("form", "shape"), [*((f, (120, 3)) for f in FORMS), ("full", (7001, 12))])
+@pytest.mark.sampled(2)
 def test_each_sweep_is_that_of_scikit_learn(form, shape):
     points = blobs(np.random.default_rng(0), *shape)
     problem, x0 = em.GaussianMixture(points, 3, form), unit_start(points[:3], form)

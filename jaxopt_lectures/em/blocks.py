@@ -36,15 +36,22 @@ class Block:
 
 @dataclasses.dataclass(frozen=True)
 class Blocks:
-    """`count` points, for work whose widest array has `width` numbers for each."""
+    """`count` points, for work whose widest array has `width` numbers for each.
+
+    Work that `is_light` touches each number only once or twice. Its blocks may outgrow the cache,
+    and then XLA shares each among the cores.
+    """
 
     count: int
     width: int
+    is_light: bool = False
 
     @property
     def _plan(self) -> tuple[int, int, int]:
         """The groups, the blocks in each, and the points in a block."""
         entries, fewest, most = _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
+        if self.is_light and jax.default_backend() == "cpu":
+            entries, most = 13 * entries, 2 * most
         stripes = stripes_for(self.count)
         blocks = -(-self.count // stripes // min(max(entries // self.width, fewest), most))
         groups = 1 if blocks <= _ONE_GROUP else math.isqrt(blocks)

@@ -81,8 +81,7 @@ class KMeans(Model):
 
     @property
     def _blocks(self) -> Blocks:
-        # Each number is touched only once or twice, so a block may outgrow the cache.
-        return Blocks(self._count, -(-max(self._layout(float).shape) // 4))
+        return Blocks(self._count, max(self._layout(float).shape), is_light=True)
 
     def _points(self, block: Block, like: jax.Array) -> jax.Array:
         return block.of(self.data).astype(like.dtype).reshape(block.size, -1)

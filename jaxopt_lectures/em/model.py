@@ -19,7 +19,7 @@ from jaxopt_lectures.drivers.lanes import map_each
 from jaxopt_lectures.em.domains import by_domain, restrained, unit
 from jaxopt_lectures.em.fixed_point import FixedPoint
 from jaxopt_lectures.pytrees.records import PyTree
-from jaxopt_lectures.pytrees.trees import constant
+from jaxopt_lectures.pytrees.trees import constant, when
 
 Shape = jax.ShapeDtypeStruct
 
@@ -93,7 +93,10 @@ class Model(Problem):
     def _is_blank(self) -> jax.Array | bool:
         """Whether every value is missing."""
         data = getattr(self, self._gappy or "", None)
-        return isinstance(data, jax.Array) and jnp.all(jnp.isnan(data))
+        if not isinstance(data, jax.Array):
+            return False
+        may_be = jnp.isnan(data[(0,) * data.ndim])  # The full test needs memory for each value.
+        return when(may_be, lambda: jnp.all(jnp.isnan(data)), may_be)
 
     def initial(self, key: Any = None) -> PyTree:
         """A good start, which `key` varies."""
