@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +26,7 @@ from jaxopt_lectures.pytrees.trees import bits_of, bytes_in, from_bits, key_type
 # Without a callback a batch goes in waves: of at most so many solves for each core, or on an
 # accelerator 16 times that, and with states of at most so many bytes.
 _WAVE_SOLVES, _WAVE_BYTES = 4096, 2**26
+_QUICK_WAVE = 0.6  # After a wave of fewer seconds, the next goes in one leg.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +104,9 @@ def _from_the_host(
     saved = keeper.resume(task, plan is not None, devices) if keeper else None
     ended: list[Result] = [] if saved is None or saved.ended is None else [saved.ended]
     first, last_call = 0 if saved is None else saved.first, -1
+    length = 1
     while first < size:
+        began = time.monotonic()
         count = saved.count if saved else min(_wave_size(task, observer, plan), size - first)
         wave = Wave(
             task if count == size else _rows(task, first, count), plan and replace(plan, size=count)
@@ -110,7 +114,7 @@ def _from_the_host(
         progress = saved.progress if saved else wave.begin()
         origin = saved.origin if saved else progress.state.x
         watcher = replace(observer, others=(first, size - first - count))
-        pace = watcher.first_pace(int(np.max(progress.state.num_steps)), last_call)
+        pace = watcher.first_pace(int(np.max(progress.state.num_steps)), length, last_call)
         stopped, live, saved = np.zeros(progress.state.status.shape, bool), True, None
         while live:
             progress = jax.block_until_ready(wave.travel(progress, stopped, pace))
@@ -119,7 +123,8 @@ def _from_the_host(
             stop, pace = as_on_first_host(watcher(progress.state, pace, save=save), devices)
             stopped = stopped | stop
             live = bool(np.any(np.asarray(is_running(progress.state)) & ~stopped))
-        last_call = int(pace.last_call)
+        is_quick = time.monotonic() - began < _QUICK_WAVE
+        length, last_call = int(pace.origin) if is_quick else 1, int(pace.last_call)
         if (first := first + count) == size and keeper is not None:
             keeper.save(snapshot())
         ended.append(wave.report(progress))

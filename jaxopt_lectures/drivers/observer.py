@@ -72,8 +72,8 @@ class Observer:
             return None
         return cls(callback, None if every is None else check_count("callback_every", every, 1))
 
-    def first_pace(self, steps: int = 0, last_call: int = -1) -> Pace:
-        return self._pace(steps, 1, last_call)
+    def first_pace(self, steps: int = 0, length: int = 1, last_call: int = -1) -> Pace:
+        return self._pace(steps, length, last_call)
 
     def _pace(self, steps: int, length: int, last_call: int) -> Pace:
         target = min(steps + length, _WRAP - 1)

@@ -28,10 +28,10 @@ from jaxopt_lectures.em.probabilities import (
 )
 from jaxopt_lectures.em.sequences import flattened
 from jaxopt_lectures.linalg.products import matmul
-
-_MANY_SEQUENCES = 16
 from jaxopt_lectures.pytrees.records import record
 from jaxopt_lectures.pytrees.trees import apart, in_any_lane
+
+_MANY_SEQUENCES = 16
 
 
 @record

@@ -21,6 +21,7 @@ from jaxopt_lectures.pytrees.trees import apart, get_row, in_any_lane
 
 T = TypeVar("T")
 
+_ALL_AT_ONCE = 12  # Components times dimensions whose offsets still fit the cache together.
 _WRITTEN_OUT = 10  # Up to this dimension a triangular product in full beats a library's.
 
 
@@ -90,10 +91,13 @@ class Gaussians:
 
         def complete() -> Moments:
             columns, centres = points.T, ratio(matmul(weights, points), counts[:, None])
-            found = lax.map(
-                lambda own: _moments(columns, points, own[0], own[1], own[2], full),
-                (weights, counts, centres),
-            )
+
+            def of(own: tuple[jax.Array, ...]) -> Moments:
+                return _moments(columns, points, own[0], own[1], own[2], full)
+
+            parts = (weights, counts, centres)
+            is_narrow = len(columns) * len(weights) <= _ALL_AT_ONCE
+            found = jax.vmap(of)(parts) if is_narrow else lax.map(of, parts)
             return replace(found, shift=found.shift + (centres - self.means))
 
         def with_gaps(own: tuple[jax.Array, ...]) -> Moments:
