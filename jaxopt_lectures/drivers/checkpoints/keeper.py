@@ -126,7 +126,8 @@ class Keeper:
             return self._task, *points
         contents, fill = split(self._task)
         task = fill(jax.tree.map(lambda leaf: leaf[snapshot.first + row], contents))
-        return task, *jax.tree.map(lambda leaf: np.asarray(leaf)[row], points)
+        origin, x = jax.tree.map(lambda leaf: np.asarray(leaf)[row], points)
+        return task, origin, x
 
     def save_if_cheap(self, snapshot: Callable[[], Snapshot]) -> None:
         if self._spent + self._cost <= _SHARE * (time.monotonic() - self._began):
