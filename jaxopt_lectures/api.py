@@ -71,7 +71,7 @@ def solve(
     """
     _check_key(key)
     call = {"problem": problem, "x0": x0, "solver": solver, "tol": tol}
-    if batch_size(call) is not None:
+    if batch_size(call | {"key": key}) is not None:
         raise ValueError("`each` marks the inputs of a batch: call `solve_batch`, not `solve`.")
     observer = Observer.of(callback, callback_every, progress, checkpoint)
     task = _task(problem, x0, "x0", solver, key, history, tol, max_steps, keep_state=True)
@@ -135,7 +135,7 @@ def curve_fit(
     """
     problem = curve_problem(model, t, y, sigma, **_take_fields(LeastSquares, keywords))
     inputs = {"t": t, "y": y, "sigma": sigma, "x0": x0, "problem": problem, "solver": solver}
-    batched = batch_size(inputs | {"tol": keywords.get("tol")}) is not None
+    batched = batch_size(inputs | {name: keywords.get(name) for name in ("tol", "key")}) is not None
     result = (solve_batch if batched else solve)(problem, x0, solver, **keywords)
     x = each(result.x) if batched else result.x
     errors, matrix = constant(error_bars(problem, x, absolute_sigma))

@@ -16,7 +16,7 @@ def as_array(name: str, value: Any) -> Any:
     if value is None or is_each(value) or isinstance(value, jax.ShapeDtypeStruct):
         return Each(as_array(name, value.value)) if is_each(value) else value
     if hasattr(value, "toarray"):
-        check_size(value.shape[-1], 0, value.shape[0])
+        check_size(value.shape[-1], 0, 0 if name == "P" else value.shape[0])
         value = value.toarray()
     try:
         array = (jnp if is_traced(value) or isinstance(value, jax.Array) else np).asarray(value)

@@ -73,7 +73,7 @@ class Doubt:
     """Where the violation is stationary, it may be at a saddle or a maximum, as for x² = 1 at zero.
 
     So a run is kicked away from there, and gives up only if it does not halve its `least` violation
-    at any of the next two tries. If it has been feasible, that has `refuted` the doubt.
+    at any of the next two tries. If it started feasible, that has `refuted` the doubt.
     """
 
     least: jax.Array

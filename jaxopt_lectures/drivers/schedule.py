@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from jaxopt_lectures.core.each import Each, one_solve, split
-from jaxopt_lectures.drivers.devices import Devices, across
+from jaxopt_lectures.core.rows import is_sharded
+from jaxopt_lectures.drivers.devices import Devices, across, is_under_trace
 from jaxopt_lectures.drivers.kernel import Footprint, as_one_kernel, footprint
 from jaxopt_lectures.drivers.lanes import abreast, map_each, one_by_one
 from jaxopt_lectures.drivers.loop import run
@@ -138,12 +139,8 @@ def _inspect(closed: Any) -> Footprint:
 
 def _is_at_hand(task: PyTree) -> bool:
     """Whether Python can read `task` and run it piece by piece: no trace, and a single device."""
-    leaves = [*jax.tree.leaves(task), jax.device_put(0)]  # Under `jit` even that is a tracer.
-    return not jax.config.jax_disable_jit and all(  # type: ignore[attr-defined]
-        not isinstance(leaf, jax.core.Tracer) and len(leaf.devices()) == 1
-        for leaf in leaves
-        if isinstance(leaf, jax.Array)
-    )
+    is_eager = jax.config.jax_disable_jit  # type: ignore[attr-defined]
+    return not (is_eager or is_under_trace(task) or is_sharded(task))
 
 
 def _committed_device(task: PyTree) -> Any:

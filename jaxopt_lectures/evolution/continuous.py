@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.core.flat import as_start
+from jaxopt_lectures.core.function_problem import check_function_problem
 from jaxopt_lectures.core.options import check_number, check_scalars, store_count
 from jaxopt_lectures.core.status import Status, first_that_holds
-from jaxopt_lectures.evolution.population import PopulationMethod, PopulationState, check_problem
+from jaxopt_lectures.evolution.population import PopulationMethod, PopulationState
 from jaxopt_lectures.evolution.probes import Probes, Trial
 from jaxopt_lectures.evolution.region import Region
 from jaxopt_lectures.evolution.scoring import ranked
@@ -93,7 +94,7 @@ class ContinuousSearch(PopulationMethod):
         return search
 
     def init(self, problem: Any, x0: PyTree, key: jax.Array | None = None) -> ContinuousState:
-        check_problem(problem)
+        check_function_problem(problem, takes_models=True)
         check_scalars("solver", replace(self, sigma=None))
         x0 = problem.own_starts(None, key) if x0 is None else x0
         problem.check_start(x0, "x0")

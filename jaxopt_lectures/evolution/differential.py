@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jaxopt_lectures.core.options import check_choice, store_fraction, store_number
 from jaxopt_lectures.evolution.continuous import ContinuousSearch
+from jaxopt_lectures.evolution.genomes.genome import below
 from jaxopt_lectures.evolution.region import Region
 from jaxopt_lectures.evolution.scoring import ranked
 from jaxopt_lectures.pytrees.records import Scalar, record, spec
@@ -95,16 +96,16 @@ class DifferentialEvolution(ContinuousSearch):
             else jnp.full_like(F, self.recombination)
         )
 
-        a = (jnp.arange(count) + 1 + _below(first, count - 1)) % count
-        b = a + 1 + _below(second, 2 * count - 1)
+        a = (jnp.arange(count) + 1 + below(first, count - 1)) % count
+        b = a + 1 + below(second, 2 * count - 1)
         if self.strategy == "rand":
-            mutants = x[_below(third, count)] + F[:, None] * (x[a] - x[b % count])
+            mutants = x[below(third, count)] + F[:, None] * (x[a] - x[b % count])
         else:
-            good = jnp.argsort(ranked(search.values))[_below(third, max(2, int(_GOOD * count)))]
+            good = jnp.argsort(ranked(search.values))[below(third, max(2, int(_GOOD * count)))]
             others = jnp.concatenate([x, search.ousted])[b % (2 * count)]
             mutants = x + F[:, None] * (x[good] - x + x[a] - others)
         crossed = (chance[:, :size] < CR[:, None]) | (
-            jnp.arange(size) == _below(forced, size)[:, None]
+            jnp.arange(size) == below(forced, size)[:, None]
         )
         points = jnp.where(crossed, mutants, x)
         # Beyond a bound, go halfway to it.
@@ -152,7 +153,3 @@ class DifferentialEvolution(ContinuousSearch):
 def _rescores(region: Region, search: Herd) -> jax.Array:
     """Under noise every other generation scores the members anew, or the lucky would never go."""
     return region.problem.has_key & (search.age % 2 == 0)
-
-
-def _below(uniform: jax.Array, count: int) -> jax.Array:
-    return jnp.minimum((uniform * count).astype(jnp.int32), count - 1)

@@ -132,6 +132,7 @@ class GeneticAlgorithm(PopulationMethod):
         return shapes
 
     def _as_solved(self, problem: Any) -> Any:
+        check_function_problem(problem)
         if not isinstance(self.genome, Reals):
             return Choice(problem)
         return problem if problem.bounds else replace(problem, bounds=self.genome.bounds)

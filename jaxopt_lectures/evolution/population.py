@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_lectures.core.flat import FlatView
-from jaxopt_lectures.core.function_problem import check_function_problem
 from jaxopt_lectures.core.options import store_count
 from jaxopt_lectures.core.prefix import leaf_names
 from jaxopt_lectures.core.solver import Method, State, is_running
@@ -70,8 +69,13 @@ class PopulationMethod(Method):
         """The point to report for a noisy function, given this generation's `best`."""
         return best
 
+    @property
+    def _size(self) -> int:
+        """The population, as far as it is known without the problem."""
+        return self.population or 0
+
     def _across(self, devices: tuple[Any, ...], is_wanted: bool) -> Self | None:
-        is_large = (self.population or 0) >= _LEAST_SHARE * len(devices)
+        is_large = self._size >= _LEAST_SHARE * len(devices)
         return replace(self, _devices=devices) if is_wanted or is_large else None
 
     def ask(self, problem: Any, state: Any) -> tuple[PyTree, Any]:
@@ -158,10 +162,6 @@ class PopulationMethod(Method):
             (spent, Status.MAX_STEPS),
         )
         return replace(new, status=status)
-
-
-def check_problem(problem: Any) -> None:
-    check_function_problem(problem, takes_models=True)
 
 
 def shaped_like(name: str, given: PyTree, like: PyTree) -> PyTree:

@@ -56,7 +56,9 @@ class Program(Genome):
         store_language(self)
         numbers = tables_as_arrays(self.constants)
         object.__setattr__(
-            self, "constants", np.zeros(0) if isinstance(numbers, tuple) else numbers
+            self,
+            "constants",
+            jnp.asarray(numbers, float) if isinstance(numbers, tuple | list) else numbers,
         )
         if np.ndim(self.constants) != 1:
             raise ValueError(f"`constants` must be a list of numbers, got {self.constants!r}.")
