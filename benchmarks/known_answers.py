@@ -254,15 +254,46 @@ def quadratic_programs(seed: int, count: int, dtype: Any) -> Sample:
     return dataclasses.replace(sample, constant=np.zeros(count))
 
 
+def semidefinite_programs(seed: int, count: int, dtype: Any) -> Sample:
+    """At the answer a matrix of order three has rank one, which fixes the three variables."""
+    changes = Changes(seed, count, 3, dtype)
+    corner = np.zeros((3, 3, 3))
+    corner[[0, 1, 2, 2], [1, 2, 1, 2], [1, 2, 2, 1]] = 1, 1, 0.5**0.5, 0.5**0.5
+    edge = changes.normal(3, 3, 3) * np.array([[1], [0], [0]]) / 8
+    plain = np.einsum("kij,jab->kiab", changes.rotation(), corner) + edge + edge.mT
+    plain /= changes.units[..., None, None]
+    slope = np.einsum("kiaa,ka->ki", plain[..., 1:, 1:], changes.uniform(0.5, 2, 2))
+    turn = changes.rotation() * changes.factors(1, changes.digits / 4)[..., None]
+    F = np.einsum("kpa,kiab,kqb->kipq", turn, plain, turn)
+    F = changes.rounded((F + F.mT) / 2)
+    F0 = np.einsum("ki,kiab->kab", changes.origin + changes.units * changes.target, F)
+    F0 -= turn[:, :, :1] * turn[:, None, :, 0]
+    c, F0, F = changes.each(changes.factor[:, None] * slope, F0, F)
+    sample = changes.sample(jl.SemidefiniteProgram(c, [F0], [F]))
+    return dataclasses.replace(sample, constant=np.zeros(count))
+
+
 Family = Callable[[int, int, Any], Sample]
 _SMOOTH = (bowls, valleys, harsh_quadratics, lines)
-WELL_CONDITIONED = (bowls, fits, constrained, linear_programs, quadratic_programs)
+WELL_CONDITIONED = (
+    bowls,
+    fits,
+    constrained,
+    linear_programs,
+    quadratic_programs,
+    semidefinite_programs,
+)
 FAMILIES: dict[str, tuple[Family, ...]] = {
     **dict.fromkeys(["BFGS", "LBFGS", "DFP", "MemorylessBFGS", "ConjugateGradient"], _SMOOTH),
     **dict.fromkeys(["GradientDescent", "ProximalGradient", "Newton", "NewtonCG"], _SMOOTH),
     **dict.fromkeys(["LevenbergMarquardt", "GaussNewton"], (fits, line_fits)),
     **dict.fromkeys(["SQP", "AugmentedLagrangian", "QuadraticPenalty"], (constrained, valleys)),
-    "InteriorPoint": (linear_programs, quadratic_programs, infeasible_programs),
+    "InteriorPoint": (
+        linear_programs,
+        quadratic_programs,
+        semidefinite_programs,
+        infeasible_programs,
+    ),
     **dict.fromkeys(["CMAES", "DifferentialEvolution"], (bowls, valleys)),
 }
 

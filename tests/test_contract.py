@@ -401,9 +401,11 @@ def test_strict_settings_of_jax(entry):
     assert_status(result, entry.ending)
 
 
-def test_a_checkpoint_of_format_1_resumes(entry, solver_name, tmp_path):
-    """Release 72aaf26 saved each of these after two steps, or at its end if that came sooner."""
-    saved = FIXTURES / "format_1" / "solvers" / f"{solver_name}.npz"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_an_earlier_format_resumes(entry, solver_name, version, tmp_path):
+    """A release saved each of these after two steps, or at its end if that came sooner."""
+    if not (saved := FIXTURES / f"format_{version}" / "solvers" / f"{solver_name}.npz").exists():
+        pytest.skip("the solver is newer than this format")
     shutil.copy(saved, tmp_path / "checkpoint.npz")
     problem, seen = entry.pose(valley, 1.5, 1.0), []
     result = jl.solve(problem, START, entry.make(), checkpoint=tmp_path, callback=seen.append)

@@ -21,6 +21,8 @@ CASES = [
     ("SQP", known.constrained),
     ("SQP", known.valleys),
     ("AugmentedLagrangian", known.constrained),
+    ("QuadraticPenalty", known.constrained),
+    ("InteriorPoint", known.semidefinite_programs),
     ("InteriorPoint", known.linear_programs),
     ("InteriorPoint", known.quadratic_programs),
     ("InteriorPoint", known.infeasible_programs),
@@ -33,7 +35,7 @@ CASES = [
 def test_problems_with_known_answers(name, family, dtype):
     sample = family(7, 256, dtype)
     right, false = sample.outcomes(known.solve(sample, getattr(jl, name)()))
-    assert false.sum() <= 1 + (name == "AugmentedLagrangian") and right.mean() >= 0.9
+    assert false.sum() <= 1 and right.mean() >= 0.9
 
 
 def test_a_start_of_the_wrong_size_does_not_end_a_fit():
@@ -54,6 +56,21 @@ def test_newton_follows_a_valley_far_from_the_origin():
     start = 3000 + np.float32([-1.2, 1])
     result = jl.minimize(lambda x: rosenbrock(x - 3000), start, jl.Newton())
     assert result.success and result.value < 1e-3
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("solver", [jl.SQP(), jl.AugmentedLagrangian()])
+def test_a_degenerate_minimum_ends_a_run(solver):
+    """Problem 46 of Hock and Schittkowski, toward whose minimum the value falls for ever."""
+
+    def fun(x):
+        return (x[0] - x[1]) ** 2 + (x[2] - 1) ** 2 + (x[3] - 1) ** 4 + (x[4] - 1) ** 6
+
+    def eq(x):
+        return x[0] ** 2 * x[3] + jnp.sin(x[3] - x[4]) - 1, x[1] + x[2] ** 4 * x[3] ** 2 - 2
+
+    result = jl.minimize(fun, np.array([0.5**0.5, 1.75, 0.5, 2, 2]), solver, eq=eq)
+    assert result.success and result.value < 1e-15
 
 
 def test_a_saddle_whose_axes_have_no_curvature_is_left():

@@ -4,12 +4,16 @@ import dataclasses
 import numbers
 from typing import Any
 
+import jax.numpy as jnp
+
 from jaxopt_lectures.api.defaults import default_solver
 from jaxopt_lectures.core.abilities import HasOptimizer, HasSearchSpace, ability, step_budget
-from jaxopt_lectures.core.data import as_setting
+from jaxopt_lectures.core.data import as_setting, is_lost_in_float32
 from jaxopt_lectures.core.each import one_solve
 from jaxopt_lectures.core.problem import Problem
+from jaxopt_lectures.core.result import Result
 from jaxopt_lectures.core.solver import Solver
+from jaxopt_lectures.core.status import Status
 from jaxopt_lectures.drivers.checkpoints.manager import CheckpointManager
 from jaxopt_lectures.drivers.history import check_history_fits
 from jaxopt_lectures.drivers.loop import Task
@@ -94,3 +98,13 @@ def take_fields(kind: Any, keywords: dict[str, Any]) -> dict[str, Any]:
 
 def manager_for(folder: Any, call: dict[str, Any]) -> CheckpointManager | None:
     return None if folder is None else CheckpointManager(folder, call)
+
+
+def without_claims_on_lost_data(result: Result, problem: Problem) -> Result:
+    """A solution of what float32 has left of the staged `problem` is none of the user's."""
+    if not is_lost_in_float32(problem):
+        return result
+    claims = result.status == Status.CONVERGED.value
+    return dataclasses.replace(
+        result, status=jnp.where(claims, Status.STALLED.value, result.status)
+    )

@@ -13,6 +13,7 @@ from jaxopt_lectures.api.arguments import (
     check_problem,
     checked_task,
     manager_for,
+    without_claims_on_lost_data,
 )
 from jaxopt_lectures.api.debugging import pointing_at_nans
 from jaxopt_lectures.compiler.kernels import Request
@@ -128,7 +129,7 @@ def _batch(
         manager = manager_for(checkpoint, call | {x0_name: _drawn or x0})
         bar = ProgressBar(plan.size, "solve") if progress else None
         runs = run_observed(task, observer, bar, manager, plan.devices, plan.engine, plan)
-    return solved, runs, plan.request
+    return solved, without_claims_on_lost_data(runs, task.problem), plan.request
 
 
 def planned_batch(

@@ -12,6 +12,7 @@ from jaxopt_lectures.api.arguments import (
     checked_task,
     manager_for,
     take_fields,
+    without_claims_on_lost_data,
 )
 from jaxopt_lectures.api.debugging import pointing_at_nans
 from jaxopt_lectures.core.abilities import HasPopulation, HasSearchSpace, ability, step_budget
@@ -88,7 +89,7 @@ def solve(
         )
         bar = ProgressBar(step_budget(task.solver, task.problem), "step") if progress else None
         result = run_observed(task, observer, bar, manager, spread, engine)
-    return differentiable(solved, result, request)
+    return differentiable(solved, without_claims_on_lost_data(result, task.problem), request)
 
 
 def minimize(

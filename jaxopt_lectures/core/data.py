@@ -11,6 +11,7 @@ from jaxopt_lectures.pytrees.records import PyTree
 
 _SAMPLE = 256  # Rows in which the spread of an array is measured.
 _LEAST_LEVELS = 1000  # The distinct float32 numbers that its range should hold.
+_FEW_LEVELS = 8  # With fewer, the problem that JAX sees is no longer the user's.
 _NOISE = 1e-12  # A relative range below this is the rounding of float64 itself.
 
 
@@ -39,8 +40,8 @@ def _convert(
         if not isinstance(node, np.ndarray):
             return node
         array = _plain(where, node, wide_integers)
-        if warns and array.dtype == np.float64 and not jax.enable_x64.value:
-            _warn_if_blurred(where, array, by_column=not is_batch)
+        if warns:
+            warn_if_blurred(where, array, by_column=not is_batch)
         return array
 
     return jax.tree.map_with_path(convert, tree, is_leaf=is_each)
@@ -70,18 +71,34 @@ def _plain(where: str, array: np.ndarray, wide_integers: bool) -> np.ndarray:
     return array.astype(float) if is_wide else array
 
 
-@np.errstate(all="ignore")
-def _warn_if_blurred(where: str, array: np.ndarray, by_column: bool) -> None:
+def warn_if_blurred(where: str, array: Any, by_column: bool = True) -> None:
     """Values far from zero that differ only a little lose their differences in float32."""
-    if array.size < 2:
-        return
-    rows = np.asarray(array[:: -(-len(array) // _SAMPLE)])
-    axis = 0 if by_column and rows.ndim == 2 and len(rows) > 8 else None
-    low, high = np.fmin.reduce(rows, axis), np.fmax.reduce(rows, axis)
-    spread = (high - low) / np.maximum(abs(low), abs(high))
-    if np.any((spread > _NOISE) & (spread < _LEAST_LEVELS * np.finfo(np.float32).eps)):
+    if _blurred_columns(array, by_column, _LEAST_LEVELS):
         warnings.warn(
             f"`{where}` holds float64 values that lie too close together for float32, to which JAX "
             "will round them. Subtract a central value first, or turn on `jax_enable_x64`.",
             stacklevel=2,
         )
+
+
+def is_lost_in_float32(tree: PyTree) -> bool:
+    """Whether some array in it has many distinct values, of which JAX will keep only a few."""
+    return any(
+        len(np.unique(column)) >= _FEW_LEVELS
+        for node in jax.tree.leaves(tree, is_leaf=is_each)
+        for array in jax.tree.leaves(node)
+        for column in _blurred_columns(array, not is_each(node), _FEW_LEVELS)
+    )
+
+
+@np.errstate(all="ignore")
+def _blurred_columns(array: Any, by_column: bool, levels: int) -> list[np.ndarray]:
+    """Samples of those whose range holds fewer float32 numbers than `levels`, if JAX will round."""
+    is_rounded = isinstance(array, np.ndarray) and array.dtype == np.float64
+    if jax.enable_x64.value or not is_rounded or array.size < 2:
+        return []
+    rows = np.asarray(array[:: -(-len(array) // _SAMPLE)])
+    table = rows if by_column and rows.ndim == 2 and len(rows) > 8 else rows.reshape(-1, 1)
+    low, high = np.fmin.reduce(table), np.fmax.reduce(table)
+    spread = (high - low) / np.maximum(abs(low), abs(high))
+    return list(table.T[(spread > _NOISE) & (spread < levels * np.finfo(np.float32).eps)])

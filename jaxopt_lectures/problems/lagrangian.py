@@ -92,7 +92,8 @@ class KKTConditions(Conditions):
         constraints = self._constraints = Constraints(problem, near.x)
         found = flat_constraints((near.multipliers.eq, near.multipliers.ineq), constraints.dtype)
         self._active = constraints.is_equality | (constant(found) > 0)
-        self._free = self._stationarity(found).unknowns
+        stationarity = self._stationarity(found)
+        self._free, self.is_free = stationarity.unknowns, stationarity.is_free
         self._z = jnp.concatenate([self._free, jnp.where(self._active, found, 0)])
 
     def _stationarity(self, multipliers: jax.Array) -> Stationarity:

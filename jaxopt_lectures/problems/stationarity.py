@@ -48,6 +48,11 @@ class Stationarity(Conditions):
     def unknowns(self) -> jax.Array:
         return self._z
 
+    @property
+    def is_free(self) -> jax.Array | bool:
+        """Which entries of z nothing holds."""
+        return self._binding is None or ~self._binding
+
     def _point(self, z: jax.Array) -> jax.Array:
         return z if self._binding is None else jnp.where(self._binding, self._rest, z)
 

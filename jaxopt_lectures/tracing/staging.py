@@ -16,6 +16,7 @@ from jax.extend.core import Jaxpr
 
 from jaxopt_lectures.core.each import is_each, one_solve
 from jaxopt_lectures.pytrees.records import PyTree, box, spec, unbox
+from jaxopt_lectures.tracing.closures import unrounded
 from jaxopt_lectures.tracing.fingerprint import array_key, derivative_key, fingerprint
 from jaxopt_lectures.tracing.integers import evaluate_without_overflow, may_overflow
 from jaxopt_lectures.tracing.quirks import setting, with_constants_as_arguments
@@ -109,7 +110,7 @@ def stage(function: Callable[..., Any], *args: Any, **keywords: Any) -> StagedFu
     if found.has_rule and not (found.has_callback or found.rule_captures):
         rules = _derivative_key(program)
         program = program if rules is None else ComparableJaxpr(jaxpr, output, (found.key, rules))
-    captured = (tuple(closed.consts), jax.tree.leaves(own, is_leaf=is_each))
+    captured = (unrounded(closed.consts, function), jax.tree.leaves(own, is_leaf=is_each))
     return StagedFunction(program, captured)
 
 

@@ -61,6 +61,19 @@ def test_rounding_that_destroys_the_spread_warns():
         jl.curve_fit(line, 2460000.3 + T / 5, Y, np.zeros(2), max_steps=0)
 
 
+def test_captured_data_that_float32_destroys_give_a_warning_and_no_success():
+    times = 1.7e9 + T
+
+    def error(p, origin):
+        return jnp.mean((line(p, times - origin if origin else times) - Y) ** 2)
+
+    with jax.enable_x64(False):
+        with pytest.warns(UserWarning, match="`times`.*float32"):
+            result = jl.minimize(error, np.zeros(2), args=(0,))
+        assert result.status == jl.Status.STALLED and "float64" in result.message
+        assert_solved(jl.minimize(error, np.zeros(2), args=(1_700_000_000,)), LINE, 1e-4)
+
+
 def test_points_left_out_do_not_count():
     keep = np.arange(20) % 3 > 0
     expected = jl.curve_fit(line, T[keep], Y[keep], np.zeros(2))

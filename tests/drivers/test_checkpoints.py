@@ -173,9 +173,9 @@ def test_damage_anywhere_is_refused_or_harmless(tmp_path):
 
 def test_a_later_format_is_refused(tmp_path):
     np.savez(
-        tmp_path / archive.NAME, header=np.frombuffer(json.dumps({"format": 3}).encode(), "u1")
+        tmp_path / archive.NAME, header=np.frombuffer(json.dumps({"format": 99}).encode(), "u1")
     )
-    with pytest.raises(jl.CheckpointError, match="has format 3"):
+    with pytest.raises(jl.CheckpointError, match="has format 99"):
         jl.solve(PROBLEM, START, checkpoint=tmp_path)
 
 

@@ -13,6 +13,7 @@ from jaxopt_lectures.constrained.common import (
     check_problem_and_options,
 )
 from jaxopt_lectures.constrained.penalty.outer_iteration import InnerProgress, OuterIteration
+from jaxopt_lectures.constrained.penalty.refinement import Refinement, refined
 from jaxopt_lectures.constrained.penalty.scaling import SCALING_EVALS, scaling_at
 from jaxopt_lectures.constrained.penalty.state import PenaltyState
 from jaxopt_lectures.constrained.penalty.termination import (
@@ -25,8 +26,9 @@ from jaxopt_lectures.constrained.penalty.termination import (
 from jaxopt_lectures.core import tolerances
 from jaxopt_lectures.core.abilities import HasMultipliers
 from jaxopt_lectures.core.flat import as_start
-from jaxopt_lectures.core.problem import Multipliers
+from jaxopt_lectures.core.problem import Multipliers, Solution
 from jaxopt_lectures.core.solver import Method, is_running
+from jaxopt_lectures.core.status import Status
 from jaxopt_lectures.linalg.products import max_norm, or_one
 from jaxopt_lectures.linalg.tolerances import Tolerance
 from jaxopt_lectures.problems.constraints import Constraints
@@ -35,6 +37,7 @@ from jaxopt_lectures.problems.function_problem import FunctionProblem
 from jaxopt_lectures.pytrees.records import PyTree, spec
 from jaxopt_lectures.pytrees.trees import get_row, select, when
 from jaxopt_lectures.smooth.descent import DescentSolver, DescentState
+from jaxopt_lectures.tracing.quirks import is_refused_mode
 from jaxopt_lectures.training.choice import descent_method
 
 _FIRST_PENALTY, _RESTART_PENALTY = 10.0, 1e4  # A run goes back to the latter after a setback.
@@ -146,10 +149,19 @@ class PenaltyMethod(Method, HasMultipliers):
         scaling, own_scaling = (get_row(scalings, jnp.int32(which)) for which in range(2))
 
         # Test for a solution.
-        verdict = self._termination.judge(state, now, scaling, own_scaling, evidence, escaped)
+        refine = partial(self._refined, flat, constraints, state, now)
+        verdict = self._termination.judge(
+            state, now, scaling, own_scaling, evidence, escaped, refine
+        )
 
         # Update the multipliers and the penalty, and minimise again.
         multipliers, penalty = self._updated(now, escaped, verdict)
+        is_refined = verdict.refinement.has_converged
+        x, multipliers, penalty = select(
+            is_refined,
+            (verdict.refinement.x, verdict.refinement.multipliers, flat.view.eps * now.extent),
+            (x, multipliers, penalty),
+        )
         outer = replace(
             state.outer,
             multipliers=multipliers * ~trapped,
@@ -169,8 +181,29 @@ class PenaltyMethod(Method, HasMultipliers):
             infeasibility=evidence,
             num_evals=state.num_evals + inner.num_evals + 2 * SCALING_EVALS,
         )
-        ended = replace(state, status=verdict.status)
-        return select(is_running(ended), onward, ended)
+        keeps_point = (verdict.status != Status.RUNNING.value) & ~is_refined
+        return replace(select(keeps_point, state, onward), status=verdict.status)
+
+    def _refined(
+        self,
+        flat: FlatProblem,
+        constraints: Constraints,
+        state: PenaltyState,
+        now: InnerProgress,
+        is_due: jax.Array,
+    ) -> Refinement:
+        """The refinement of the inner solver's point, if it is due and the functions allow it."""
+        none = Refinement(x=now.x, multipliers=now.multipliers, has_converged=jnp.array(False))
+        multipliers = self.multipliers(flat.problem, state)
+        near = Solution(x=state.inner.x, value=now.value, aux=None, multipliers=multipliers)
+        try:
+            return when(
+                is_due, lambda: refined(flat, constraints, near, now.outer.scaling.sizes), none
+            )
+        except (TypeError, ValueError) as error:  # They may have no second derivatives.
+            if not is_refused_mode(error):
+                raise
+            return none
 
     def _updated(
         self, now: InnerProgress, escaped: jax.Array, verdict: Verdict

@@ -1,6 +1,7 @@
 """When an outer iteration of a penalty method ends, and when the whole run does."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jaxopt_lectures.constrained.common import (
     ratio,
 )
 from jaxopt_lectures.constrained.penalty.outer_iteration import InnerProgress
+from jaxopt_lectures.constrained.penalty.refinement import Refinement
 from jaxopt_lectures.constrained.penalty.scaling import PenaltyScaling
 from jaxopt_lectures.constrained.penalty.state import PenaltyState
 from jaxopt_lectures.core import tolerances
@@ -34,6 +36,7 @@ class Verdict:
         is_too_stiff: Whether they do, but the inner solver could not reach a stationary point.
         blurs_x: Whether only a mild penalty would let it.
         num_repeats: As in `OuterIteration`.
+        refinement: What to end with, if it has converged.
     """
 
     status: jax.Array
@@ -41,6 +44,7 @@ class Verdict:
     is_too_stiff: jax.Array
     blurs_x: jax.Array
     num_repeats: jax.Array
+    refinement: Refinement
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,11 +62,9 @@ class PenaltyTermination:
         return self.goal(now.eps) * now.extent
 
     def _blurs_x(self, now: InnerProgress) -> jax.Array:
-        """Whether the penalty ρ hides the solution. Rounding x moves it across the constraints,
-        which costs as much as √ρ times that distance along them."""
-        allowed = jnp.maximum(now.extent**2 / (16 * now.eps), MILD_PENALTY)
-        is_stiff = jnp.any(now.multipliers != 0) & (now.outer.penalty > allowed)
-        return is_stiff & self.updates_multipliers  # Without them it cannot be milder.
+        """Whether the penalty hides the solution: see `refinement`."""
+        allowed = now.extent**2 / (16 * now.eps)
+        return jnp.any(now.multipliers != 0) & (now.outer.penalty > allowed)
 
     def _within_tol(self, now: InnerProgress) -> jax.Array | bool:
         return self.method.tol is not None and now.optimality <= self.method.tol
@@ -127,6 +129,7 @@ class PenaltyTermination:
         own_scaling: PenaltyScaling,
         evidence: InfeasibilityEvidence,
         escaped: jax.Array,
+        refine: Callable[[jax.Array], Refinement],
     ) -> Verdict:
         """On an outer iteration. `scaling` is new, and `own_scaling` is for x's own sizes."""
         outer, eps = state.outer, now.eps
@@ -136,6 +139,8 @@ class PenaltyTermination:
         own_slope = now.slope_in(own_scaling, _value_scale(state, now) / 10)
         stationary = self._is_stationary(now) & (now.growth < 10)
         is_blurred = self._blurs_x(now)
+        refinement = refine(at_limit & is_blurred & (self.method.tol is None))
+        is_blurred &= outer.penalty > MILD_PENALTY
         is_resolved = (now.extent > _LEAST_EXTENT * eps) | jnp.all(now.multipliers == 0)
         stationary &= ~is_blurred
         stationary &= own_slope <= max(tolerances.NEGLIGIBLE_SLOPE(eps), _COARSE)
@@ -148,13 +153,14 @@ class PenaltyTermination:
         gives_up = is_trapped(now) & evidence.is_settled
         status = first_that_holds(
             (is_unbounded & now.is_feasible, Status.UNBOUNDED),
+            (refinement.has_converged & is_resolved, Status.CONVERGED),
             (at_rest & stationary & is_resolved & (self.method.tol is None), Status.CONVERGED),
             (at_rest & now.ended(Status.NOT_FINITE), Status.NOT_FINITE),
             (at_rest | (outer.penalty > tolerances.LARGEST_PENALTY(eps)), Status.STALLED),
             (gives_up & evidence.refuted, Status.STALLED),
             (gives_up, Status.INFEASIBLE),
         )
-        return Verdict(status, at_limit, is_too_stiff, is_blurred, num_repeats)
+        return Verdict(status, at_limit, is_too_stiff, is_blurred, num_repeats, refinement)
 
 
 def is_far(state: PenaltyState, now: InnerProgress) -> jax.Array:

@@ -12,11 +12,13 @@ from jaxopt_lectures.constrained.sqp.search import LineSearch, Merit
 from jaxopt_lectures.constrained.sqp.subproblem import ActiveSet, QPStep
 from jaxopt_lectures.core import tolerances
 from jaxopt_lectures.linalg.products import dot, max_norm
+from jaxopt_lectures.linalg.tolerances import eps_of
 from jaxopt_lectures.pytrees.records import record
 
 _STEP_LIMIT = 2.0  # The longest step at first, relative to the size of x.
 _DAMPING, _RADIUS = 0.1, 0.5  # At first; see `StepControls`.
 _MOST_DAMPING = 100.0
+_MOST_CREEPING = 40  # Steps. Toward a degenerate minimum they would never end.
 
 
 @record
@@ -33,6 +35,7 @@ class SQPHistory:
         elastic_steps: How many steps in a row have left the linearised constraints broken.
         least_error: The least relative error so far.
         stagnant_steps: The steps since there was progress.
+        creeping_steps: Those that counted as progress although the error was acceptable.
     """
 
     restoration_units: jax.Array
@@ -47,6 +50,7 @@ class SQPHistory:
     elastic_steps: jax.Array
     least_error: jax.Array
     stagnant_steps: jax.Array
+    creeping_steps: jax.Array
 
     @classmethod
     def begin(
@@ -71,6 +75,7 @@ class SQPHistory:
             elastic_steps=jnp.int32(0),
             least_error=jnp.inf * one,
             stagnant_steps=jnp.int32(0),
+            creeping_steps=jnp.int32(0),
         )
 
     @property
@@ -163,12 +168,25 @@ class SQPHistory:
             elastic_steps=jnp.where(is_elastic, self.elastic_steps + 1, 0),
         )
 
-    def with_error(self, error: jax.Array, fell: jax.Array, eps: float) -> "SQPHistory":
-        """After a step that left this `error`, and in which the merit `fell` or did not."""
+    def with_error(
+        self, error: jax.Array, fell: jax.Array, step: QPStep, eps: float
+    ) -> "SQPHistory":
+        """After a `step` that left this `error`, and in which the merit `fell` or did not.
+
+        Far from the origin, the floor of a valley has acceptable errors too. So a run goes on while
+        the merit falls, or while a shift of the Hessian may be all that keeps it from falling.
+        """
         halved = (error < self.least_error / 2) & (error > tolerances.ROUNDING_ERROR(eps))
-        progress = halved | fell
+        is_acceptable = error <= tolerances.ACCEPTABLE_ERROR(eps)
+        creeps = is_acceptable & (fell | is_damped(step)) & (self.creeping_steps < _MOST_CREEPING)
+        progress = halved | creeps | (fell & ~is_acceptable)
         return replace(
             self,
             least_error=jnp.where(error < self.least_error / 2, error, self.least_error),
             stagnant_steps=jnp.where(progress, 0, self.stagnant_steps + 1),
+            creeping_steps=self.creeping_steps + (creeps & ~halved),
         )
+
+
+def is_damped(step: QPStep) -> jax.Array:
+    return step.shift > 16 * eps_of(step.shift)

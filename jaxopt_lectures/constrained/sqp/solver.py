@@ -126,19 +126,11 @@ class SQP(Method, HasMultipliers):
             num_evals=state.num_evals + found.trials,
             here=there,
             history=history.with_error(
-                error, -merit.rise(here, there) > merit.noise(here), nlp.eps
+                error, -merit.rise(here, there) > merit.noise(here), step, nlp.eps
             ),
             typical=typical,
         )
-        return self._concluded(
-            termination,
-            state,
-            model,
-            units,
-            step,
-            errors,
-            found.met_non_finite,
-        )
+        return self._concluded(termination, state, model, units, step, errors, found.met_non_finite)
 
     def _concluded(
         self,
@@ -174,7 +166,7 @@ class SQP(Method, HasMultipliers):
         last_optimality, optimality = state.optimality, _optimality(nlp, here, next_history)
         state = replace(state, optimality=optimality, infeasibility=evidence)
         may_end = ~history.in_restoration & ~restarts
-        converged = may_end & termination.meets_kkt(state, errors, last_optimality)
+        converged = may_end & termination.meets_kkt(state, errors, step, last_optimality)
         at_saddle = termination.is_at_saddle(state, model, step, converged)
         status = termination.status(
             state,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxopt_lectures.constrained.sqp.active_set import is_saddle
 from jaxopt_lectures.constrained.sqp.errors import Errors, errors_at, probed_curvature, sizes_of
-from jaxopt_lectures.constrained.sqp.history import SQPHistory
+from jaxopt_lectures.constrained.sqp.history import SQPHistory, is_damped
 from jaxopt_lectures.constrained.sqp.model import (
     Evaluation,
     NonlinearProgram,
@@ -72,16 +72,17 @@ class SQPTermination:
     def is_stuck(self, history: SQPHistory) -> jax.Array:
         return history.stagnant_steps >= _PATIENCE[self.hessian]
 
-    def meets_kkt(self, state: SQPState, errors: Errors, last_optimality: jax.Array) -> jax.Array:
+    def meets_kkt(
+        self, state: SQPState, errors: Errors, step: QPStep, last_optimality: jax.Array
+    ) -> jax.Array:
         """To `tol`; or without one to rounding, or nearly so if the errors no longer fall."""
         if self.method.tol is not None:
             meets = state.optimality <= self.method.tol
         else:
             meets = errors.strict <= tolerances.SQP_GOAL(self.nlp.eps)
             # Far from the origin, the floor of a valley has such errors too, but they fall slowly.
-            meets &= (state.history.stagnant_steps > 0) | (
-                state.optimality <= tolerances.ARRIVAL(self.nlp.eps) * last_optimality
-            )
+            has_arrived = state.optimality <= tolerances.ARRIVAL(self.nlp.eps) * last_optimality
+            meets &= (state.history.stagnant_steps > 0) | (has_arrived & ~is_damped(step))
             meets |= (
                 self.is_stuck(state.history) & self._is_acceptable(errors.lenient) & errors.is_met
             )

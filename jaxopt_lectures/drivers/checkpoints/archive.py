@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-FORMAT = 2
+FORMAT = 3
 NAME = "checkpoint.npz"
 
 
@@ -77,7 +77,7 @@ def read(folder: pathlib.Path) -> tuple[dict[str, Any], dict[str, np.ndarray]] |
             file.seek(0)
             members = np.load(file, allow_pickle=False)
             header = json.loads(members["header"].tobytes())
-            if header["format"] in (1, FORMAT):
+            if header["format"] in range(1, FORMAT + 1):
                 rows = enumerate(header["arrays"])
                 arrays = {
                     name: members[str(i)].view(kind).reshape(shape)

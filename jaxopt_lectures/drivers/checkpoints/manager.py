@@ -80,10 +80,10 @@ class CheckpointManager:
         first, count, single = header["first"], header["count"], tasks.one
         progress = segments.begin.eval_shape(single)
         ended = segments.report.eval_shape((single, progress)) if first else None
-        if header["format"] == 1:
-            arrays = self._migrated("ended", ended, arrays, slice(first))
+        if (version := header["format"]) < archive.FORMAT:
+            arrays = self._migrated(version, "ended", ended, arrays, slice(first))
             for name, like in (("progress", progress), ("origin", progress.state.x)):
-                arrays = self._migrated(name, like, arrays, slice(first, first + count))
+                arrays = self._migrated(version, name, like, arrays, slice(first, first + count))
         snapshot = Snapshot(
             first,
             count,
@@ -93,7 +93,7 @@ class CheckpointManager:
         )
         for name, now in self._probes(snapshot).items():
             was, eps = arrays[name], _ROUNDING * jnp.finfo(now.dtype).eps
-            if name == "solver" and header["format"] == 1:
+            if name == "solver" and version == 1:
                 eps = max(eps, migration.rounding_of_updates(snapshot.origin))
             # The start sets the scale of rounding where the function has since come near zero.
             slack = (
@@ -112,7 +112,7 @@ class CheckpointManager:
         )
 
     def _migrated(
-        self, name: str, like: PyTree, arrays: dict[str, np.ndarray], solves: slice
+        self, version: int, name: str, like: PyTree, arrays: dict[str, np.ndarray], solves: slice
     ) -> dict[str, np.ndarray]:
         def new_state(rows: list[Any], x: PyTree) -> PyTree:
             return segments.begin(replace(self._tasks.inputs(rows), x0=x)).state
@@ -121,7 +121,7 @@ class CheckpointManager:
             rows = [leaf[solves] for leaf in self._tasks.rows]
             return (jax.vmap(new_state) if self._is_batch else new_state)(rows, x)
 
-        return migration.from_format_1(name, like, arrays, new_states)
+        return migration.migrated(version, name, like, arrays, new_states)
 
     def _restored(
         self, name: str, like: PyTree, arrays: dict[str, np.ndarray], leading: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""Reads the arrays of format 1, which knew each leaf by its path and listed them in order."""
+"""Reads the arrays of earlier formats, all of which list the leaves of a tree in order."""
 
 import re
 from collections.abc import Callable
@@ -11,25 +11,27 @@ from jaxopt_lectures.drivers.checkpoints.archive import leaf_key
 from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.pytrees.trees import is_float, leaf_names
 
-# The fields of solvers' states that it lacks, and those that only it has.
-ADDED_FIELDS = re.compile(r"\.state\b.*\.(master_weights|newton_check)\b")
+# The fields of solvers' states that each format lacks, and those that only format 1 has.
+_ADDED_FIELDS = {1: "master_weights|newton_check|creeping_steps", 2: "creeping_steps"}
 _DROPPED_FIELDS = re.compile(r"\.state\b.*\.plan\.survey\.")
 
 
-def from_format_1(
-    name: str, like: PyTree, arrays: dict[str, np.ndarray], new_states: Callable[[PyTree], PyTree]
+def migrated(
+    version: int,
+    name: str,
+    like: PyTree,
+    arrays: dict[str, np.ndarray],
+    new_states: Callable[[PyTree], PyTree],
 ) -> dict[str, np.ndarray]:
     """`arrays`, with those of the tree `name` keyed by their places in `like`.
 
     What they lack is taken from `new_states(x)`, those of runs that start at the saved points.
     """
-    own = [path for path in arrays if re.split(r"[.\[]", path)[0] == name]
+    own = [path for path in arrays if re.split(r"[./\[]", path)[0] == name]
     others = {path: array for path, array in arrays.items() if path not in own}
-    paths, saved = (
-        leaf_names(name, like),
-        [arrays[path] for path in own if not _DROPPED_FIELDS.search(path)],
-    )
-    kept = [path for path in paths if name == "origin" or not ADDED_FIELDS.search(path)]
+    saved = [arrays[path] for path in own if not _DROPPED_FIELDS.search(path)]
+    paths, added = leaf_names(name, like), rf"\.state\b.*\.({_ADDED_FIELDS[version]})\b"
+    kept = [path for path in paths if name == "origin" or not re.search(added, path)]
     if len(kept) == len(saved):  # Otherwise it is another run's, and will be refused.
         found = dict(zip(kept, saved, strict=True))
         if len(kept) < len(paths):
@@ -42,12 +44,12 @@ def from_format_1(
 
 
 def rounding_of_updates(x: PyTree) -> float:
-    """An optimiser worked in the dtype of x, which left this error in what a few updates give."""
+    """In format 1 an optimiser worked in the dtype of x, which left this error in a few updates."""
     floats = filter(is_float, jax.tree.leaves(x))
     return 16 * max((float(jnp.finfo(leaf.dtype).eps) for leaf in floats), default=0)
 
 
 def _widened(path: str, array: np.ndarray, like: jax.Array) -> np.ndarray:
-    """It held an optimiser's moments in the dtype of 16-bit weights."""
+    """Format 1 held an optimiser's moments in the dtype of 16-bit weights."""
     is_narrow = array.dtype in (jnp.bfloat16, jnp.float16) and like.dtype == jnp.float32
     return array.astype(like.dtype) if is_narrow and ".optimizer_state" in path else array

@@ -15,6 +15,9 @@ from jaxopt_lectures.pytrees.trees import select
 _MOST_TRIES = 5  # Along one direction.
 _LEAST_PROBES = 10  # Of conjugate gradients. A long run may add one for every
 _STEPS_PER_PROBE = 8  # so many steps that it has taken.
+# A generic vector has about 1/√n of its length along any one direction, and the part along a
+# curvature that has not been met cannot shrink. So all are met once its square is below this / n.
+_RESOLVED = 1e-4
 
 
 @record
@@ -106,6 +109,10 @@ class ConjugateAxes:
         )
         return axes, directions[0]
 
+    @property
+    def has_lost_conjugacy(self) -> bool:
+        return False
+
     def after(self, probe: Probe, eps: float, _: jax.Array) -> tuple["ConjugateAxes", Measurement]:
         rows = jnp.arange(len(self.curvatures))
         is_done, is_own = rows < self.index, rows == self.index
@@ -188,6 +195,11 @@ class ConjugateGradients:
             residual=none.step, stiffest=zero, remaining=zero + 1, count=count, model=none
         ), first_probe
 
+    @property
+    def has_lost_conjugacy(self) -> jax.Array:
+        """Whether n probes did not suffice. The model then shows only a small part of the fall."""
+        return (self.count > self.residual.size) & (self.remaining > _RESOLVED / self.residual.size)
+
     def after(
         self, probe: Probe, eps: float, num_steps: jax.Array
     ) -> tuple["ConjugateGradients", Measurement]:
@@ -207,9 +219,7 @@ class ConjugateGradients:
             count=self.count + 1,
             model=self.model + ModelStep.along(probe.s, slope, -slope / jnp.abs(sy)),
         )
-        # A generic vector has about 1/√n of its length along any one direction, and the part
-        # along a curvature that has not been met cannot shrink.
-        promising = (curvature > 0) & (new.remaining > 1e-4 / size)
+        promising = (curvature > 0) & (new.remaining > _RESOLVED / size)
         budget = jnp.clip(num_steps // _STEPS_PER_PROBE, _LEAST_PROBES, 4 * size)
         return new, Measurement(
             direction=probe.s,

@@ -132,7 +132,8 @@ class NewtonCheck:
         stretch = jnp.where(was_short, jnp.clip(4 * gain / model.fall, 1, 1 / eps), 1)
 
         # A step that was tried before, and led nowhere, was rounding; unless the value can show it.
-        is_real = model.fall > _MARGIN**2 * noise
+        margin = jnp.where(self.directions.has_lost_conjugacy, _MARGIN, _MARGIN**2)
+        is_real = model.fall > margin * noise
         is_new = (
             monitor.has_fallen(here, precision) | has_shrunk | was_short | (is_real & (gain > 0))
         )
