@@ -1,9 +1,10 @@
 """Optimisers on JAX: a problem says what to minimise, a solver steps, and a driver runs it."""
 
-from jaxopt_lectures import em, extend, genomes, losses, plot, priors, rules, transforms
+from jaxopt_lectures import em, extend, genomes, losses, penalties, plot, priors, rules, transforms
 from jaxopt_lectures.api.batches import multistart, solve_batch
 from jaxopt_lectures.api.curves import curve_fit
 from jaxopt_lectures.api.explanation import explain
+from jaxopt_lectures.api.roots import fixed_point, root
 from jaxopt_lectures.api.single import least_squares, minimize, solve
 from jaxopt_lectures.conic.files.reader import read_problem
 from jaxopt_lectures.conic.interior_point import InteriorPoint
@@ -18,7 +19,13 @@ from jaxopt_lectures.core.solver import Solver, State
 from jaxopt_lectures.core.status import Status
 from jaxopt_lectures.drivers.chain import Chain
 from jaxopt_lectures.drivers.checkpoints.archive import CheckpointError
+from jaxopt_lectures.drivers.derivatives.implicit import Implicit
+from jaxopt_lectures.drivers.derivatives.unrolled import Unrolled
 from jaxopt_lectures.em.solver import EM
+from jaxopt_lectures.equations.anderson import Anderson
+from jaxopt_lectures.equations.chandrupatla import Chandrupatla
+from jaxopt_lectures.equations.dogleg import Dogleg
+from jaxopt_lectures.equations.problems import Equations, FixedPoint
 from jaxopt_lectures.evolution.cmaes import CMAES
 from jaxopt_lectures.evolution.differential import DifferentialEvolution
 from jaxopt_lectures.evolution.genetic import GeneticAlgorithm
@@ -58,23 +65,29 @@ __all__ = [
     "EM",
     "LBFGS",
     "SQP",
+    "Anderson",
     "AugmentedLagrangian",
     "BacktrackingSearch",
     "BisectionSearch",
     "BoldDriver",
     "Bounds",
     "Chain",
+    "Chandrupatla",
     "CheckpointError",
     "ConjugateGradient",
     "Curvature",
     "DifferentialEvolution",
+    "Dogleg",
     "DoublingSearch",
+    "Equations",
     "FiniteSum",
     "FitResult",
+    "FixedPoint",
     "FixedStep",
     "GaussNewton",
     "GeneticAlgorithm",
     "GradientDescent",
+    "Implicit",
     "InteriorPoint",
     "LeastSquares",
     "LevenbergMarquardt",
@@ -94,6 +107,7 @@ __all__ = [
     "Solver",
     "State",
     "Status",
+    "Unrolled",
     "WolfeSearch",
     "as_optax",
     "covariance",
@@ -103,6 +117,7 @@ __all__ = [
     "em",
     "explain",
     "extend",
+    "fixed_point",
     "genomes",
     "laplace",
     "least_squares",
@@ -110,9 +125,11 @@ __all__ = [
     "losses",
     "minimize",
     "multistart",
+    "penalties",
     "plot",
     "priors",
     "read_problem",
+    "root",
     "rules",
     "solve",
     "solve_batch",

@@ -3,6 +3,7 @@
 from jaxopt_lectures.core.abilities import HasMultipliers
 from jaxopt_lectures.core.problem import Conditions, Multipliers, Problem, Solution
 from jaxopt_lectures.problems.losses import Loss
+from jaxopt_lectures.problems.nonsmooth.penalties import Penalty
 from jaxopt_lectures.problems.priors import Prior, ProximalPrior
 from jaxopt_lectures.problems.transforms import Transform
 from jaxopt_lectures.pytrees.records import record, spec
@@ -14,6 +15,7 @@ __all__ = [
     "HasMultipliers",
     "Loss",
     "Multipliers",
+    "Penalty",
     "Prior",
     "Problem",
     "ProximalPrior",

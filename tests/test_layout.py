@@ -8,8 +8,8 @@ import re
 import jaxopt_lectures as jl
 
 PACKAGE = pathlib.Path(jl.__file__).parent
-FAMILIES = "inference evolution em constrained conic training fitting smooth"
-FACADES = "__init__ __main__ extend genomes losses priors rules transforms"
+FAMILIES = "inference evolution em constrained conic equations training fitting smooth"
+FACADES = "__init__ __main__ extend genomes losses penalties priors rules transforms"
 BASE = "drivers compiler problems tracing core linalg pytrees"
 ORDER = f"{FACADES} plot api {FAMILIES} {BASE}".split()
 

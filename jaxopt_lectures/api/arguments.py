@@ -4,19 +4,29 @@ import dataclasses
 import numbers
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.api.defaults import default_solver
-from jaxopt_lectures.core.abilities import HasOptimizer, HasSearchSpace, ability, step_budget
+from jaxopt_lectures.core.abilities import (
+    HasOptimizer,
+    HasSearchSpace,
+    WarmStart,
+    ability,
+    step_budget,
+)
 from jaxopt_lectures.core.data import as_setting, is_lost_in_float32
-from jaxopt_lectures.core.each import one_solve
+from jaxopt_lectures.core.each import Each, is_each, one_solve
 from jaxopt_lectures.core.problem import Problem
 from jaxopt_lectures.core.result import Result
 from jaxopt_lectures.core.solver import Solver
 from jaxopt_lectures.core.status import Status
 from jaxopt_lectures.drivers.checkpoints.manager import CheckpointManager
+from jaxopt_lectures.drivers.derivatives.implicit import Implicit
+from jaxopt_lectures.drivers.derivatives.unrolled import Unrolled, may_be_differentiated
 from jaxopt_lectures.drivers.history import check_history_fits
 from jaxopt_lectures.drivers.loop import Task
+from jaxopt_lectures.drivers.observer import Observer
 from jaxopt_lectures.pytrees.records import PyTree, Scalar, Static, check_pytree
 from jaxopt_lectures.tracing.staging import full_precision
 
@@ -36,7 +46,7 @@ def checked_task(
     check_problem(problem)
     if isinstance(x0, Solver):
         raise TypeError(f"`{x0_name}` is a solver. Pass it third, or as `solver=`.")
-    space = ability(solver, HasSearchSpace)
+    space, (x0, previous) = ability(solver, HasSearchSpace), _start_and_rest(x0)
     if x0 is None:
         x0 = space.own_starts(problem, None, key)
     x0 = as_setting(x0_name, x0)
@@ -45,7 +55,14 @@ def checked_task(
     shapes = space.start_shapes(one_solve(x0), x0_name)
     if x0 is not None:
         problem.check_start(x0, x0_name)
+    is_default = solver is None
     solver = _choose_solver(solver, problem, shapes, tol=tol, max_steps=max_steps)
+    if is_default and isinstance(solver, HasOptimizer):  # Its learning rate has run down to zero.
+        previous = jax.tree.map(
+            lambda old: dataclasses.replace(old, state=None),
+            previous,
+            is_leaf=lambda node: isinstance(node, WarmStart),
+        )
     optimizer = ability(solver, HasOptimizer)
     with full_precision(optimizer.needs_full_precision):
         staged = problem.staged(shapes, optimizer.batch_sizes)
@@ -58,7 +75,40 @@ def checked_task(
         key=key,
         history=Static(history),
         keep_state=Static(bool(keep_state)),
+        previous=previous,
     )
+
+
+def _start_and_rest(x0: PyTree) -> tuple[PyTree, Any]:
+    """If `x0` is a result, its x and a `WarmStart`; both in `each` if it was."""
+    if is_each(x0) and isinstance(x0.value, Result):
+        x, rest = _start_and_rest(x0.value)
+        return Each(x), Each(rest)
+    if not isinstance(x0, Result):
+        return x0, None
+    return x0.x, WarmStart(**{f.name: getattr(x0, f.name) for f in dataclasses.fields(WarmStart)})
+
+
+def marked_if_many(x0: PyTree) -> PyTree:
+    """The result of a batch has a start for each solve."""
+    return Each(x0) if isinstance(x0, Result) and jnp.ndim(x0.status) else x0
+
+
+def checked_derivative(derivative: Any) -> Implicit | Unrolled:
+    if not isinstance(derivative, Implicit | Unrolled | None):
+        raise TypeError(f"`derivative` must be `Implicit()` or `Unrolled()`, got {derivative!r}.")
+    return derivative or Implicit()
+
+
+def is_unrolled(derivative: Implicit | Unrolled, task: Task, observer: Observer | None) -> bool:
+    """Whether the run must keep what the derivatives of its steps need."""
+    if not (isinstance(derivative, Unrolled) and may_be_differentiated(task)):
+        return False
+    if observer is not None:
+        raise ValueError(
+            "`Unrolled` takes no `callback`, `progress` or `checkpoint`. Use `history` instead."
+        )
+    return True
 
 
 def check_key(key: Any) -> None:

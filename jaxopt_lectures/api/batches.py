@@ -11,11 +11,15 @@ import jax
 from jaxopt_lectures.api.arguments import (
     check_key,
     check_problem,
+    checked_derivative,
     checked_task,
+    is_unrolled,
     manager_for,
+    marked_if_many,
     without_claims_on_lost_data,
 )
 from jaxopt_lectures.api.debugging import pointing_at_nans
+from jaxopt_lectures.api.single import solve
 from jaxopt_lectures.compiler.kernels import Request
 from jaxopt_lectures.core.abilities import HasPopulation, HasSearchSpace, ability
 from jaxopt_lectures.core.batch import Batch
@@ -26,9 +30,11 @@ from jaxopt_lectures.core.result import MultistartResult, Result
 from jaxopt_lectures.core.solver import Solver
 from jaxopt_lectures.drivers.best import best_run
 from jaxopt_lectures.drivers.chain import run_stages
+from jaxopt_lectures.drivers.derivatives.implicit import Implicit, differentiable
+from jaxopt_lectures.drivers.derivatives.unrolled import Unrolled, run_unrolled
 from jaxopt_lectures.drivers.devices import chosen_devices, on_any_mesh
 from jaxopt_lectures.drivers.engines import ENGINES, Engine
-from jaxopt_lectures.drivers.implicit import differentiable
+from jaxopt_lectures.drivers.lanes import map_each
 from jaxopt_lectures.drivers.loop import Task
 from jaxopt_lectures.drivers.observed import run_observed
 from jaxopt_lectures.drivers.observer import Observer, ProgressBar
@@ -54,7 +60,7 @@ def solve_batch(
     Args:
         problem: What to minimise. Here, in `x0` and in `solver`, whatever is wrapped in `each`
             has one entry per solve, and the rest is shared.
-        x0: The start.
+        x0: The start. The result of an earlier batch gives each solve a warm start.
         solver: As in `solve`.
         keep_state: Whether to return every solve's last state.
         lanes: How many solves advance side by side on a core or device. By default it follows from
@@ -65,7 +71,22 @@ def solve_batch(
             flag for each solve.
     """
     keywords |= {"keep_state": keep_state, "lanes": lanes, "threads": threads}
-    return differentiable(*_batch(problem, x0, "x0", solver, **keywords))
+    problem, runs, rule, request = _batch(problem, x0, "x0", solver, **keywords)
+    return runs if rule is None else differentiable(problem, runs, rule, request)
+
+
+def solve_one_or_many(
+    problem: Problem, x0: PyTree, solver: Solver | None, **keywords: Any
+) -> Result:
+    """`solve`, or with `each` anywhere, `solve_batch`."""
+    return (solve_batch if is_batch(problem, x0, solver, keywords) else solve)(
+        problem, x0, solver, **keywords
+    )
+
+
+def is_batch(problem: Problem, x0: PyTree, solver: Solver | None, keywords: dict[str, Any]) -> bool:
+    inputs = {"problem": problem, "x0": marked_if_many(x0), "solver": solver}
+    return batch_size(inputs | {name: keywords.get(name) for name in ("tol", "key")}) is not None
 
 
 @pointing_at_nans
@@ -115,12 +136,16 @@ def _batch(
     callback_every: int | None = None,
     progress: bool = False,
     checkpoint: str | os.PathLike[str] | None = None,
+    derivative: Implicit | Unrolled | None = None,
     _drawn: int | None = None,
     **keywords: Any,
-) -> tuple[Problem, Result, Request | None]:
-    """The staged problem; its runs, which have no derivatives yet; and the engine for those."""
+) -> tuple[Problem, Result, Implicit | None, Request | None]:
+    """The staged problem; its runs; and the rule and the engine for any derivatives they lack."""
+    rule = checked_derivative(derivative)
     observer = Observer.of(callback, callback_every, progress, checkpoint)
     task, plan, call = planned_batch(problem, x0, x0_name, solver, **keywords)
+    if is_unrolled(rule, task, observer):
+        return task.problem, map_each(Batch.of(task), None, run_unrolled), None, None
     solved, task = ability(task.solver, HasSearchSpace).restricted(task.problem), constant(task)
     if observer is None:
         runs = run_stages(task, lambda stage: run_batch(Batch.of(stage), plan), batched=True)
@@ -129,7 +154,10 @@ def _batch(
         manager = manager_for(checkpoint, call | {x0_name: _drawn or x0})
         bar = ProgressBar(plan.size, "solve") if progress else None
         runs = run_observed(task, observer, bar, manager, plan.devices, plan.engine, plan)
-    return solved, without_claims_on_lost_data(runs, task.problem), plan.request
+    if runs.model_state is not None:
+        solved = solved.with_model_state(Each(runs.model_state))
+    runs = without_claims_on_lost_data(runs, task.problem)
+    return solved, runs, rule if isinstance(rule, Implicit) else None, plan.request
 
 
 def planned_batch(
@@ -153,6 +181,7 @@ def planned_batch(
     check_choice("engine", engine, ENGINES)
     lanes = None if lanes is None else check_count("lanes", lanes, 1)
     threads = None if threads is None else check_count("threads", threads, 1)
+    x0 = marked_if_many(x0)
     call = {"problem": problem, x0_name: x0, "solver": solver, "tol": tol, "key": key}
     if (size := batch_size(call)) is None:
         raise ValueError(

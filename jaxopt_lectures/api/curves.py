@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxopt_lectures.api.arguments import take_fields
+from jaxopt_lectures.api.arguments import marked_if_many, take_fields
 from jaxopt_lectures.api.batches import solve_batch
 from jaxopt_lectures.api.single import solve
 from jaxopt_lectures.core.each import batch_size, each
@@ -41,7 +41,14 @@ def curve_fit(
         **keywords: Those of `LeastSquares`, and of `solve` or `solve_batch`.
     """
     problem = curve_problem(model, t, y, sigma, **take_fields(LeastSquares, keywords))
-    inputs = {"t": t, "y": y, "sigma": sigma, "x0": x0, "problem": problem, "solver": solver}
+    inputs = {
+        "t": t,
+        "y": y,
+        "sigma": sigma,
+        "x0": marked_if_many(x0),
+        "problem": problem,
+        "solver": solver,
+    }
     batched = batch_size(inputs | {name: keywords.get(name) for name in ("tol", "key")}) is not None
     result = (solve_batch if batched else solve)(problem, x0, solver, **keywords)
     x = each(result.x) if batched else result.x

@@ -10,7 +10,7 @@ import numpy as np
 from jaxopt_lectures.core.batch import Batch
 from jaxopt_lectures.core.result import Result
 from jaxopt_lectures.core.status import Status
-from jaxopt_lectures.problems.finite_sum import FiniteSum
+from jaxopt_lectures.problems.finite_sum import FiniteSum, is_iterable_of_batches
 from jaxopt_lectures.problems.function_problem import FunctionProblem
 from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.pytrees.trees import is_float, is_traced
@@ -56,8 +56,10 @@ def _evaluate(problem: FunctionProblem, x: PyTree) -> None:
     functions: list[Any] = [lambda x, c=c: c(x, *args) for c in constraints]
     if not isinstance(problem, FiniteSum):
         functions.append(of())
+    elif is_iterable_of_batches(problem.data):
+        return
     elif problem.batched:
-        functions.append(of(problem.data))
+        functions.append(of(*problem._before_batch, problem.data))
     else:
         functions.append(lambda x: jax.vmap(lambda example: of(example)(x))(problem.data))
     for own in functions:

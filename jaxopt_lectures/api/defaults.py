@@ -14,6 +14,9 @@ from jaxopt_lectures.core.flat import FlatView
 from jaxopt_lectures.core.solver import Solver
 from jaxopt_lectures.em.model import Model
 from jaxopt_lectures.em.solver import EM
+from jaxopt_lectures.equations.anderson import Anderson
+from jaxopt_lectures.equations.dogleg import Dogleg
+from jaxopt_lectures.equations.problems import Equations, FixedPoint
 from jaxopt_lectures.fitting.levenberg_marquardt import LevenbergMarquardt
 from jaxopt_lectures.problems.function_problem import check_function_problem
 from jaxopt_lectures.problems.least_squares import LeastSquares
@@ -21,6 +24,7 @@ from jaxopt_lectures.problems.reparametrisation import Reparametrisation
 from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.training.choice import descent_method
 from jaxopt_lectures.training.optax_solver import Optax
+from jaxopt_lectures.training.proximal_gradient import ProximalGradient
 
 _SQP_VARIABLES, _SQP_ENTRIES = 500, 2**21  # The latter in the constraints' Jacobian.
 
@@ -31,13 +35,22 @@ def default_solver(problem: Any, x: PyTree, **options: Any) -> Solver:
         return InteriorPoint(**options)
     if isinstance(problem, Model):
         return EM(accelerate=problem._is_slow, **options)
-    check_function_problem(problem, takes_constraints=True)
+    if isinstance(problem, Equations):
+        return Dogleg(**options)
+    if isinstance(problem, FixedPoint):
+        return Anderson(**options)
+    check_function_problem(
+        problem, takes_constraints=True, takes_penalty=True, takes_model_state=True
+    )
+    problem = problem._with_penalty_as_prior(x)
+    if problem.penalty is not None:
+        return ProximalGradient(**options)
     reparametrisation, size = Reparametrisation(problem, x), FlatView(x).size
     if problem._is_constrained:
         small = size <= _SQP_VARIABLES and size * _count_constraints(problem, x) <= _SQP_ENTRIES
         plain = not (reparametrisation.has_transform or reparametrisation.has_kinks)
         return (SQP if small and plain else AugmentedLagrangian)(**options)
-    if problem.has_key:
+    if problem.has_key or problem._has_model_state:
         steps = options.pop("max_steps", 10_000)
         return Optax(_annealed_adam(steps), epochs=steps, **options)
     if isinstance(problem, LeastSquares) and reparametrisation.is_gaussian:

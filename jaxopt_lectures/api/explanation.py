@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-from jaxopt_lectures.api.batches import planned_batch
+from jaxopt_lectures.api.arguments import checked_derivative
+from jaxopt_lectures.api.batches import is_batch, planned_batch
 from jaxopt_lectures.api.single import single_task
 from jaxopt_lectures.core.batch import Batch
-from jaxopt_lectures.core.each import batch_size
 from jaxopt_lectures.core.problem import Problem
 from jaxopt_lectures.core.settings import with_standard_settings
 from jaxopt_lectures.core.solver import Solver
@@ -33,9 +33,9 @@ def explain(
         An object with `engine`, `lanes`, `threads` and `reason`, which prints as a sentence.
     """
     Observer.of(*(keywords.pop(name, None) for name in _OF_OBSERVERS))
-    inputs = {"problem": problem, "x0": x0, "solver": solver}
+    checked_derivative(keywords.pop("derivative", None))
     plan = None
-    if batch_size(inputs | {name: keywords.get(name) for name in ("tol", "key")}) is None:
+    if not is_batch(problem, x0, solver, keywords):
         task, engine = (
             single_task(problem, x0, solver, **keywords)[0],
             keywords.get("engine", "auto"),

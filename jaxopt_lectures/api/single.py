@@ -9,8 +9,11 @@ import jax
 
 from jaxopt_lectures.api.arguments import (
     check_key,
+    checked_derivative,
     checked_task,
+    is_unrolled,
     manager_for,
+    marked_if_many,
     take_fields,
     without_claims_on_lost_data,
 )
@@ -22,9 +25,10 @@ from jaxopt_lectures.core.problem import Problem
 from jaxopt_lectures.core.result import Result
 from jaxopt_lectures.core.solver import Solver
 from jaxopt_lectures.drivers.chain import run_stages
+from jaxopt_lectures.drivers.derivatives.implicit import Implicit, differentiable
+from jaxopt_lectures.drivers.derivatives.unrolled import Unrolled, run_unrolled
 from jaxopt_lectures.drivers.devices import Devices, chosen_devices, on_any_mesh
 from jaxopt_lectures.drivers.engines import ENGINES, Engine, request_for
-from jaxopt_lectures.drivers.implicit import differentiable
 from jaxopt_lectures.drivers.loop import Task
 from jaxopt_lectures.drivers.observed import run_observed
 from jaxopt_lectures.drivers.observer import Observer, ProgressBar
@@ -33,6 +37,7 @@ from jaxopt_lectures.problems.least_squares import LeastSquares
 from jaxopt_lectures.problems.objective import Objective
 from jaxopt_lectures.pytrees.records import PyTree, Scalar
 from jaxopt_lectures.pytrees.trees import constant
+from jaxopt_lectures.training.streaming import run_streamed, stream_of
 
 
 @pointing_at_nans
@@ -52,13 +57,14 @@ def solve(
     checkpoint: str | os.PathLike[str] | None = None,
     devices: Sequence[Any] | None = None,
     engine: Engine = "auto",
+    derivative: Implicit | Unrolled | None = None,
 ) -> Result:
     """Run `solver` on `problem` from `x0` to the end, in one compiled loop.
 
     Args:
         problem: What to minimise.
         x0: The start: a pytree of real or complex numbers. By default the problem's own, such
-            as the centre of finite bounds.
+            as the centre of finite bounds. An earlier result gives a warm start.
         solver: By default the best that honours the whole problem: see "Choosing a solver".
         key: A random key, for solvers and functions that use one.
         history: True records the value, optimality and evaluations after each step; `"x"` also
@@ -75,21 +81,32 @@ def solve(
             `jit`; pass `jax.devices()` for several hosts, or inside `jit`.
         engine: `"kernel"` compiles the whole solve to native code, and raises if it cannot.
             `"xla"` leaves it to XLA, and `"auto"` takes the faster that can run: see `explain`.
+        derivative: How to differentiate the result: `Implicit()`, the default, or `Unrolled()`.
     """
     options: dict[str, Any] = {"tol": tol, "key": key, "history": history, "max_steps": max_steps}
     observer = Observer.of(callback, callback_every, progress, checkpoint)
+    rule, call = checked_derivative(derivative), {"problem": problem, "x0": x0, "solver": solver}
+    if (stream := stream_of(problem, x0, solver)) is not None:
+        task, _ = single_task(
+            stream.first_problem, x0, stream.solver, **options, devices=devices, engine=engine
+        )
+        manager = manager_for(checkpoint, call | options | {"problem": stream.first_problem})
+        return run_streamed(stream, task, observer, progress, manager, engine)
     task, spread = single_task(problem, x0, solver, **options, devices=devices, engine=engine)
+    if is_unrolled(rule, task, observer):
+        return run_unrolled(task)
     solved = ability(task.solver, HasSearchSpace).restricted(task.problem)
     task, request = constant(task), request_for(engine)
     if observer is None:
         result = run_stages(task, lambda stage: run_single(stage, request), batched=False)
     else:
-        manager = manager_for(
-            checkpoint, {"problem": problem, "x0": x0, "solver": solver} | options
-        )
+        manager = manager_for(checkpoint, call | options)
         bar = ProgressBar(step_budget(task.solver, task.problem), "step") if progress else None
         result = run_observed(task, observer, bar, manager, spread, engine)
-    return differentiable(solved, without_claims_on_lost_data(result, task.problem), request)
+    result = without_claims_on_lost_data(result, task.problem)
+    if isinstance(rule, Unrolled):
+        return result
+    return differentiable(solved.with_model_state(result.model_state), result, rule, request)
 
 
 def minimize(
@@ -122,9 +139,11 @@ def single_task(
     """Also gives the devices that the solver spreads its work over."""
     check_key(key)
     check_choice("engine", engine, ENGINES)
-    call = {"problem": problem, "x0": x0, "solver": solver, "tol": tol, "key": key}
+    call = {"problem": problem, "x0": marked_if_many(x0), "solver": solver, "tol": tol, "key": key}
     if batch_size(call) is not None:
-        raise ValueError("`each` marks the inputs of a batch: call `solve_batch`, not `solve`.")
+        raise ValueError(
+            "`each`, or the result of a batch, makes a batch: call `solve_batch`, not `solve`."
+        )
     task = checked_task(problem, x0, "x0", solver, key, history, tol, max_steps, keep_state=True)
     chosen = chosen_devices(devices, task)
     population = ability(task.solver, HasPopulation)

@@ -16,8 +16,6 @@ from jaxopt_lectures.compiler.lowering.builder import Array, Builder
 from jaxopt_lectures.compiler.lowering.control import (
     Variables,
     is_stopped,
-    runs_at_most_once,
-    while_operands,
 )
 from jaxopt_lectures.compiler.lowering.interpreter import (
     ArrayType,
@@ -26,6 +24,7 @@ from jaxopt_lectures.compiler.lowering.interpreter import (
     type_of,
     variables,
 )
+from jaxopt_lectures.tracing.rewriting import runs_at_most_once, while_operands
 
 # Refilling costs about one step, however few lanes take part. It pays best when the steps that
 # idle lanes have missed add up to that cost, as in Harris's (1913) economic order quantity.

@@ -10,7 +10,7 @@ from jaxopt_lectures.conic.kkt import DenseKKTSystem, KKTSystem
 from jaxopt_lectures.conic.newton import PrimalDualPoint, first_point, next_point
 from jaxopt_lectures.conic.polish import polished
 from jaxopt_lectures.conic.program import ConicProgram
-from jaxopt_lectures.conic.scaling import scaling_of
+from jaxopt_lectures.conic.scaling import Scaling, scaling_of
 from jaxopt_lectures.conic.state import BestEvidence, InteriorPointState
 from jaxopt_lectures.conic.termination.errors import (
     Residuals,
@@ -21,26 +21,29 @@ from jaxopt_lectures.conic.termination.status import (
     may_polish,
     with_evidence,
     with_polished,
+    with_warm_solution,
 )
-from jaxopt_lectures.core.abilities import HasMultipliers
+from jaxopt_lectures.core import tolerances
+from jaxopt_lectures.core.abilities import HasMultipliers, HasWarmStart, WarmStart
 from jaxopt_lectures.core.flat import as_start
 from jaxopt_lectures.core.options import check_scalars
 from jaxopt_lectures.core.problem import Multipliers
 from jaxopt_lectures.core.solver import Method
 from jaxopt_lectures.core.status import Status
-from jaxopt_lectures.linalg.products import dot, max_norm
+from jaxopt_lectures.linalg.products import dot, max_norm, or_one
+from jaxopt_lectures.linalg.tolerances import eps_of
 from jaxopt_lectures.pytrees.records import PyTree, spec
-from jaxopt_lectures.pytrees.trees import select, when
+from jaxopt_lectures.pytrees.trees import are_alike, select, when
 
 
 @spec
-class InteriorPoint(Method, HasMultipliers):
+class InteriorPoint(Method, HasMultipliers, HasWarmStart):
     """Solves a `LinearProgram`, a `QuadraticProgram` or a `SemidefiniteProgram`.
 
     A step is one predictor-corrector iteration (Mehrotra, 1992) on the homogeneous embedding
     (Andersen and Ye, 1999). The method starts from a central point of its own, so an `x0` sets
-    only the dtype of `x`. `INFEASIBLE` comes with a certificate in `multipliers`, and `UNBOUNDED`
-    with one in `x`.
+    only the dtype of `x`; but an earlier result's active set is tried before the first step.
+    `INFEASIBLE` comes with a certificate in `multipliers`, and `UNBOUNDED` with one in `x`.
     """
 
     max_steps: int = 200
@@ -86,6 +89,23 @@ class InteriorPoint(Method, HasMultipliers):
         state = replace(with_evidence(scaled, state), status=status)
         return _published(problem, form, state)
 
+    def warmed(
+        self, problem: ConicProgram, state: InteriorPointState, previous: WarmStart
+    ) -> InteriorPointState:
+        """Solved, if the earlier active set or a few changes to it are right; else as it was."""
+        form, scaling = problem._form(), state.scaling
+        if not form.cones.is_separable.all():
+            return state
+        if not are_alike(previous.multipliers, self.multipliers(problem, state)):
+            return state
+        x = (previous.x.astype(form.q.dtype) - form.origin) / or_one(scaling.columns)
+        z = problem._flat(form, previous.multipliers) * scaling.cost / or_one(scaling.rows)
+        x, z = (jnp.where(previous.is_usable & jnp.isfinite(v), v, 0) for v in (x, z))
+        exact = _without_margin(form, scaling)
+        binds = z > tolerances.HALF_THE_DIGITS(eps_of(z)) * max_norm(z)
+        found = polished(exact, x, z, binds, self._linear_solver(form))
+        return _published(problem, form, with_warm_solution(self, exact, state, found))
+
     def _linear_solver(self, form: StandardForm) -> type[KKTSystem]:
         return DenseKKTSystem
 
@@ -112,13 +132,11 @@ class InteriorPoint(Method, HasMultipliers):
     def _polished(
         self, form: StandardForm, state: InteriorPointState, is_due: jax.Array
     ) -> InteriorPointState:
-        # As they were given, without the margin that an interior needs.
-        limits = state.scaling.rows * form.slack(form.origin)
-
         def polish() -> tuple[BestEvidence, jax.Array]:
             x, z, _ = state.solution.point
-            exact = replace(state.scaling.apply(form), b=limits)
-            new = with_polished(exact, state, polished(exact, x, z, self._linear_solver(form)))
+            exact = _without_margin(form, state.scaling)
+            found = polished(exact, x, z, z > exact.slack(x), self._linear_solver(form))
+            new = with_polished(exact, state, found)
             return new.solution, new.status
 
         solution, status = when(is_due, polish, (state.solution, state.status))
@@ -133,6 +151,11 @@ class InteriorPoint(Method, HasMultipliers):
         gradient = form.curvature(state.x.astype(z.dtype)) + form.q
         z = form.with_fixed_sides(z, jnp.where(infeasible, 0, gradient))
         return problem._multipliers(form, jnp.where(jnp.isfinite(z), z, 0))
+
+
+def _without_margin(form: StandardForm, scaling: Scaling) -> StandardForm:
+    """The scaled program with its limits as they were given. An interior needs them loosened."""
+    return replace(scaling.apply(form), b=scaling.rows * form.slack(form.origin))
 
 
 def _published(

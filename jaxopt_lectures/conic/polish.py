@@ -23,8 +23,11 @@ _PASSES = 4  # Of iterative refinement.
 _FEW_CHANGES = 16  # With more, the solution is degenerate, and no guess is likely to settle.
 
 
-def polished(form: StandardForm, x: jax.Array, z: jax.Array, system: type[KKTSystem]) -> Candidate:
-    """For a program with linear constraints. The caller keeps the result only if it is better."""
+def polished(
+    form: StandardForm, x: jax.Array, z: jax.Array, binds: jax.Array, system: type[KKTSystem]
+) -> Candidate:
+    """For a program with linear constraints, from a guess at which of them `binds`. The caller
+    keeps the result only if it is better."""
     is_equality, eps = form.cones.is_equality, eps_of(x)
 
     def improve(carry: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -36,7 +39,7 @@ def polished(form: StandardForm, x: jax.Array, z: jax.Array, system: type[KKTSys
         goes_on = (changes > 0) & (changes <= _FEW_CHANGES)
         return jnp.where(goes_on, left - 1, 0), binds, (new_x, new_z)
 
-    first = is_equality | (form.present & (z > form.slack(x)))
+    first = is_equality | (form.present & binds)
     start = jnp.int32(_MOST_GUESSES), first, (x, z)
     _, active, (x, z) = lax.while_loop(lambda carry: carry[0] > 0, improve, start)
     return Candidate.at(form, x, jnp.where(active, z, 0), active)

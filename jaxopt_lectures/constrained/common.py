@@ -6,11 +6,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.core import tolerances
+from jaxopt_lectures.core.abilities import WarmStart
 from jaxopt_lectures.core.box import Box
+from jaxopt_lectures.core.flat import FlatView
 from jaxopt_lectures.core.options import check_scalars
 from jaxopt_lectures.linalg.products import generic_vector, or_one
+from jaxopt_lectures.problems.constraints import constraints_at, flat_constraints
 from jaxopt_lectures.problems.function_problem import check_function_problem
-from jaxopt_lectures.pytrees.records import record
+from jaxopt_lectures.pytrees.records import PyTree, record
+from jaxopt_lectures.pytrees.trees import are_alike
 
 _PERTURBATION = 0.05  # Relative to the size of x.
 
@@ -86,3 +90,15 @@ class InfeasibilityEvidence:
 
     def perturbed(self, box: Box, x: jax.Array, sizes: jax.Array) -> jax.Array:
         return perturbed_point(box, x, _PERTURBATION * sizes, self.tries + 1)
+
+
+def warm_multipliers(problem: Any, x: PyTree, previous: WarmStart) -> jax.Array | None:
+    """The flat multipliers of an earlier run, with zeros if it failed. None if they do not fit."""
+    found, outputs = (
+        (previous.multipliers.eq, previous.multipliers.ineq),
+        constraints_at(problem, x),
+    )
+    if not jax.tree.leaves(found) or not are_alike(found, outputs):
+        return None
+    flat = flat_constraints(found, FlatView(x).dtype)
+    return jnp.where(previous.is_usable & jnp.all(jnp.isfinite(flat)), flat, 0)

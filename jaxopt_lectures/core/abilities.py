@@ -14,7 +14,7 @@ from jaxopt_lectures.core.flat import start_shapes
 from jaxopt_lectures.core.problem import BatchSizes, Multipliers
 from jaxopt_lectures.core.solver import Solver
 from jaxopt_lectures.core.status import Status
-from jaxopt_lectures.pytrees.records import PyTree
+from jaxopt_lectures.pytrees.records import PyTree, record
 
 T = TypeVar("T")
 
@@ -33,6 +33,35 @@ class HasMultipliers:
     def multipliers(self, problem: Any, state: Any) -> Multipliers:
         """The Lagrange multipliers at `state.x`."""
         return Multipliers()
+
+
+@record
+class WarmStart:
+    """What an earlier run has left. Any solver may have made it.
+
+    Attributes:
+        state: None if it was not kept.
+    """
+
+    x: PyTree
+    status: jax.Array
+    multipliers: Multipliers
+    model_state: PyTree
+    state: Any
+
+    @property
+    def is_usable(self) -> jax.Array:
+        """Whether the run ended at a solution, or on its way to one."""
+        statuses = (Status.CONVERGED, Status.FINISHED, Status.MAX_STEPS)
+        return jnp.any(self.status == jnp.array(statuses, jnp.int32))
+
+
+class HasWarmStart:
+    """A solver that can use more of an earlier run than its x."""
+
+    def warmed(self, problem: Any, state: Any, previous: WarmStart) -> Any:
+        """`state`, which `init` has just made at that x, with whatever else still helps."""
+        return state
 
 
 class HasSearchSpace:
@@ -88,6 +117,10 @@ class HasOptimizer:
     def refreshed(self, problem: Any, state: Any) -> Any:
         """`state` for a step by hand, whose `problem` may hold other data than the last one's."""
         return state
+
+    def model_state(self, state: Any) -> PyTree:
+        """The statistics that the run has carried along, if the problem has any."""
+        return None
 
     def stopped(self, problem: Any, state: Any) -> Any:
         """The last state of a run that the user ends early."""

@@ -47,6 +47,8 @@ class Conditions(abc.ABC):
 
     is_symmetric: ClassVar[bool] = False
     is_equilibrated: ClassVar[bool] = False  # Whether ∂F/∂z is well scaled, and meant to be formed.
+    is_regular: ClassVar[bool] = False  # Whether it is seldom singular, but may be badly scaled.
+    is_near_identity: ClassVar[bool] = False  # Whether it is I − J, where J is mostly small.
 
     @property
     @abc.abstractmethod
@@ -111,6 +113,10 @@ class Problem(abc.ABC, StandardSettings):
 
     def as_function(self, x: PyTree) -> Any:
         """The problem as a gradient method sees it near `x`."""
+        return self
+
+    def with_model_state(self, model_state: PyTree) -> Self:
+        """The problem with the statistics that a run has carried so far. None changes nothing."""
         return self
 
     def fingerprint(self, x: PyTree) -> jax.Array:

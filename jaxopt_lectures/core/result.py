@@ -32,12 +32,14 @@ class Result(State):
         constraint_violation: The most by which `x` breaks a constraint, in that one's own units.
         history: None unless asked for.
         state: The solver's last state; in a batch, None unless `keep_state=True`.
+        model_state: The last `model_state` of a `FiniteSum` that has one.
     """
 
     multipliers: Multipliers
     history: History | None
     state: PyTree
     constraint_violation: jax.Array | None = None
+    model_state: PyTree = None
 
     __repr__ = summary
 

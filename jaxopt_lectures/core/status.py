@@ -32,7 +32,8 @@ MESSAGES = {
     "variables.",
     Status.STALLED: "Stalled before the optimality conditions held. If x or the data lie far "
     "from zero beside their spread, centre them, or use float64. Otherwise check that the function "
-    "is smooth here and its gradient right, loosen `tol`, or rescale the variables. Under `EM`, a "
+    "is smooth here and its gradient right, loosen `tol`, or rescale the variables. For equations, "
+    "no root was found: try other starts, or a bracket. Under `EM`, a "
     "sweep lowered the likelihood. In a search without derivatives, the values were all "
     "the same, or noisy without `has_key`.",
     Status.NOT_FINITE: "The function or its gradient is NaN or infinite at the start, or wherever "
@@ -40,7 +41,8 @@ MESSAGES = {
     "size.",
     Status.UNBOUNDED: "The value kept falling as far as the solver could follow it, so there may "
     "be no minimum. Check the objective's sign, or regularise it.",
-    Status.INFEASIBLE: "Found no point that satisfies the constraints. Check that they agree.",
+    Status.INFEASIBLE: "Found no point that satisfies the constraints. Check that they agree. "
+    "For a `bracket`, the function has the same sign at both ends.",
     Status.NOT_CONVEX: "The quadratic program is not convex. Check the sign of `P`.",
 }
 

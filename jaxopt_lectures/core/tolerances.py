@@ -121,3 +121,12 @@ PROBE_RATIO = Tolerance(-0.5)
 EXACT_FORMULA = Tolerance(1.5)
 # A tree whose output varies less than this would be scaled up into magnified rounding.
 LEAST_VARIATION = Tolerance(1 / 3)
+
+# Equations.
+
+# What looks like noise in an equation is a jump, and no root, beyond this part of its terms.
+CREDIBLE_NOISE = Tolerance(0.6)
+# Likewise in a bracket, where the terms are known only from the values at its first ends.
+BRACKET_NOISE = Tolerance(0.75)
+# A residual of a fixed point that no longer falls is the rounding of a long sum below this.
+MAP_ROUNDING = Tolerance(0.75)

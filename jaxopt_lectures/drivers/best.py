@@ -9,21 +9,22 @@ from jaxopt_lectures.core.batch import Batch
 from jaxopt_lectures.core.problem import Problem
 from jaxopt_lectures.core.result import MultistartResult, Result
 from jaxopt_lectures.core.status import Status
-from jaxopt_lectures.drivers.implicit import differentiable
+from jaxopt_lectures.drivers.derivatives.implicit import Implicit, differentiable
 from jaxopt_lectures.linalg.tolerances import eps_of
 from jaxopt_lectures.pytrees.trees import is_traced
 
 
-def best_run(problem: Problem, runs: Result, request: Request | None) -> MultistartResult:
+def best_run(
+    problem: Problem, runs: Result, rule: Implicit | None, request: Request | None
+) -> MultistartResult:
     """The feasible run with the lowest finite value, or else the one that is least infeasible."""
     index, best = _lowest(runs)
-    if is_traced(problem):  # By itself, so that its derivative owes nothing to the other runs.
+    if rule is not None and is_traced(problem):  # By itself: it owes nothing to the other runs.
         batch = Batch.of(problem)
         own = batch.inputs([jnp.asarray(leaf)[index] for leaf in batch.rows])
-        best = differentiable(own, best, request)
-    return MultistartResult(
-        **vars(best), runs=differentiable(problem, runs, request), best_index=index
-    )
+        best = differentiable(own, best, rule, request)
+        runs = differentiable(problem, runs, rule, request)
+    return MultistartResult(**vars(best), runs=runs, best_index=index)
 
 
 @jax.jit

@@ -131,6 +131,12 @@ class Chain(IterativeSolver, HasMultipliers, HasSearchSpace, HasPopulation, HasO
 
         return self._in_present_stage(state, refresh)
 
+    def model_state(self, state: ChainState) -> PyTree:
+        def of(index: int, stage: Solver) -> PyTree:
+            return ability(stage, HasOptimizer).model_state(state.states[index])
+
+        return self._in_present_stage(state, of)
+
     def stopped(self, problem: Any, state: ChainState) -> ChainState:
         def stop(index: int, stage: Solver) -> ChainState:
             last = ability(stage, HasOptimizer).stopped(problem, state.states[index])
@@ -161,7 +167,11 @@ class Chain(IterativeSolver, HasMultipliers, HasSearchSpace, HasPopulation, HasO
 
         def start(index: int, state: ChainState) -> ChainState:
             key = _stage_key(state.key, index)
-            return _with_stage(state, index, self.stages[index].init(problem, state.x, key))
+            carried = ability(self.stages[index - 1], HasOptimizer).model_state(
+                state.states[index - 1]
+            )
+            own = self.stages[index].init(problem.with_model_state(carried), state.x, key)
+            return _with_stage(state, index, own)
 
         for index in range(1, len(self.stages)):
             due = (state.stage == index - 1) & ~is_running(state)
@@ -191,12 +201,17 @@ def run_stages(task: Task, run: Callable[[Task], Result], batched: bool) -> Resu
     if not isinstance(task.solver, Chain):
         return run(task)
     results: list[Result] = []
-    x0 = task.x0
+    onward = task
     for index, stage in enumerate(task.solver.stages):
         fold = functools.partial(_stage_key, index=index)
         key = jax.tree.map(jax.vmap(fold) if batched else fold, task.key)
-        results.append(run(replace(task, x0=x0, solver=stage, key=key)))
-        x0 = Each(results[-1].x) if batched else results[-1].x
+        results.append(last := run(replace(onward, solver=stage, key=key)))
+        x, model_state = (last.x, last.model_state)
+        if batched:
+            x, model_state = Each(x), None if model_state is None else Each(model_state)
+        onward = replace(
+            task, problem=task.problem.with_model_state(model_state), x0=x, previous=None
+        )
     key = next(iter(jax.tree.leaves(task.key)), None)
     return (_join_batches if batched else _join)(tuple(results), key)
 

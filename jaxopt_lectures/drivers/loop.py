@@ -11,6 +11,8 @@ from jax import lax
 from jaxopt_lectures.core.abilities import (
     HasMultipliers,
     HasOptimizer,
+    HasWarmStart,
+    WarmStart,
     ability,
     step_budget,
 )
@@ -39,6 +41,7 @@ class Task:
     Attributes:
         history: The `history=` argument.
         keep_state: Whether the result holds the last state.
+        previous: For a warm start, what the run that ended at `x0` has left.
     """
 
     problem: Any
@@ -47,11 +50,18 @@ class Task:
     key: jax.Array | None = None
     history: Static = _OFF
     keep_state: Static = _OFF
+    previous: WarmStart | None = None
 
     def begin(self) -> Progress:
         state = self.solver.init(self.problem, self.x0, self.key)
+        if self.previous is not None:
+            state = ability(self.solver, HasWarmStart).warmed(self.problem, state, self.previous)
         history = open_history(state, step_budget(self.solver, self.problem), self.history.value)
         return Progress(state=state, history=history)
+
+    def once_begun(self) -> "Task":
+        """Without what only `begin` needs."""
+        return replace(self, x0=None, key=None, previous=None)
 
     def without_history(self) -> "Task":
         return replace(self, history=Static(False))
@@ -59,11 +69,14 @@ class Task:
     def goes_on(self, progress: Progress) -> jax.Array:
         return is_running(progress.state)
 
-    def advance(self, progress: Progress) -> Progress:
+    def stepped(self, progress: Progress) -> Progress:
         """One step of a run that has not ended."""
-        # An optax optimiser may close over something that is being differentiated.
-        state = constant(advance(self.solver, self.problem, progress.state))
+        state = advance(self.solver, self.problem, progress.state)
         return Progress(state=state, history=write_history(progress.history, state))
+
+    def advance(self, progress: Progress) -> Progress:
+        """The same with no derivative, even if an optax optimiser closes over a tracer."""
+        return constant(self.stepped(progress))
 
     def step(self, progress: Progress) -> Progress:
         """One step, or none if the run has ended."""
@@ -89,6 +102,7 @@ class Task:
             ),
             history=close_history(progress.history, state.num_steps),
             state=state if self.keep_state.value else None,
+            model_state=ability(self.solver, HasOptimizer).model_state(state),
         )
 
 

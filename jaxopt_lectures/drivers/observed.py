@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -57,16 +58,14 @@ class SubBatch:
 
     def run_segment(self, progress: Progress, stopped: Any, span: SegmentSpan) -> Progress:
         target = jnp.where(stopped, 0, span.target)
-        task = replace(self.task, x0=None, key=None)
+        task = self.task.once_begun()
         segment = segments.Segment(task=task, start=self._own(progress), target=self._own(target))
         if self.plan is None:
             return run_single(segment, request_for(self.engine))
         return run_batch(Batch.of(segment), replace(self.plan, engine=self.engine))
 
     def report(self, progress: Progress) -> Result:
-        return self._apply(
-            segments.report, (replace(self.task, x0=None, key=None), self._own(progress))
-        )
+        return self._apply(segments.report, (self.task.once_begun(), self._own(progress)))
 
 
 def run_observed(
@@ -87,13 +86,7 @@ def run_observed(
         plan = replace(plan, lanes=whole.lanes)
     if not is_under_trace(task):
         observer = replace(observer, is_shared=spans_hosts(devices, task))
-        try:
-            return _from_the_host(task, observer, manager, engine, plan)
-        finally:
-            if observer.bar is not None:
-                observer.bar.close()
-            if manager is not None:
-                manager.close()
+        return run_from_the_host(task, observer, manager, engine, plan)
     if manager is not None:
         raise TypeError(
             "`checkpoint` writes files, so it cannot work under `jit`, `vmap` or `grad`."
@@ -117,14 +110,32 @@ def run_observed(
     return sub_batch.report(lax.while_loop(lambda carry: carry[-1], segment, carry)[0])
 
 
-def _from_the_host(
+def run_from_the_host(
     task: Task,
     observer: Observer,
     manager: CheckpointManager | None,
     engine: Engine,
     plan: BatchPlan | None,
+    sub_batch_of: Callable[..., SubBatch] = SubBatch,
 ) -> Result:
     """Here the callback may itself use JAX, and what it raises reaches the caller."""
+    try:
+        return _in_segments(task, observer, manager, engine, plan, sub_batch_of)
+    finally:
+        if observer.bar is not None:
+            observer.bar.close()
+        if manager is not None:
+            manager.close()
+
+
+def _in_segments(
+    task: Task,
+    observer: Observer,
+    manager: CheckpointManager | None,
+    engine: Engine,
+    plan: BatchPlan | None,
+    sub_batch_of: Callable[..., SubBatch],
+) -> Result:
     batch, size = Batch.of(task), 1 if plan is None else plan.size
     saved = manager.resume(batch, plan is not None, observer.is_shared) if manager else None
     ended: list[Result] = [] if saved is None or saved.ended is None else [saved.ended]
@@ -133,7 +144,7 @@ def _from_the_host(
     while first < size:
         began = observer.now()
         count = saved.count if saved else min(_sub_batch_size(batch, observer, plan), size - first)
-        sub_batch = SubBatch(
+        sub_batch = sub_batch_of(
             task if count == size else batch.marked(slice(first, first + count)),
             plan and replace(plan, size=count),
             engine,

@@ -31,7 +31,7 @@ class SegmentSpan:
 class ProgressBar:
     """Counts a run's steps, or the solves of a batch that have ended. It opens at its first use."""
 
-    def __init__(self, total: int, unit: str) -> None:
+    def __init__(self, total: int | None, unit: str) -> None:
         self._total, self._unit = total, unit
         self._bar: Any = None
 

@@ -82,7 +82,8 @@ class EM(Method):
         trial, extrapolates = state.successor, jnp.array(False)
         if anderson is not None:
             here, there, units = map(view.ravel, (state.x, trial, problem._units(state.x)))
-            extrapolation = anderson.extrapolate(here, there, units)
+            # On a plateau, the nearest fixed point is a saddle behind the run.
+            extrapolation = anderson.extrapolate(here, there, units, only_forward=True)
             far = problem._admit(view.unravel(extrapolation.target), trial, state.floor)
             trial, extrapolates = select(anderson.extrapolates, far, trial), anderson.extrapolates
 

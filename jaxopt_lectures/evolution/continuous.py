@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.core import tolerances
+from jaxopt_lectures.core.abilities import HasWarmStart, WarmStart
 from jaxopt_lectures.core.flat import as_start
 from jaxopt_lectures.core.options import check_number, check_scalars, store_count
 from jaxopt_lectures.core.status import Status, first_that_holds
@@ -20,7 +21,7 @@ from jaxopt_lectures.linalg.products import max_norm
 from jaxopt_lectures.linalg.tolerances import eps_of
 from jaxopt_lectures.problems.function_problem import check_function_problem
 from jaxopt_lectures.pytrees.records import PyTree, record, spec
-from jaxopt_lectures.pytrees.trees import select, when
+from jaxopt_lectures.pytrees.trees import are_alike, select, when
 
 _ROUNDING = 100  # A gain of this many ε proves nothing.
 
@@ -45,7 +46,7 @@ class ContinuousState(PopulationState):
 
 
 @spec
-class ContinuousSearch(PopulationMethod):
+class ContinuousSearch(PopulationMethod, HasWarmStart):
     """`optimality` is the range of the values in the last few generations.
 
     Attributes:
@@ -136,6 +137,15 @@ class ContinuousSearch(PopulationMethod):
                 verdict=running,
             ),
         )
+
+    def warmed(self, problem: Any, state: ContinuousState, previous: WarmStart) -> ContinuousState:
+        """A search that was cut short goes on. Any other has shrunk, or knows another function."""
+        if not are_alike(old := previous.state, state):
+            return state
+        same = jnp.isclose(old.value, state.value, _ROUNDING * eps_of(state.value), 0)
+        goes_on = (old.status == Status.MAX_STEPS.value) & (same | problem.has_key)
+        onward = replace(state, search=old.search, key=old.key, statistics=old.statistics)
+        return select(goes_on, onward, state)
 
     def _propose(
         self, problem: Any, state: ContinuousState, key: jax.Array

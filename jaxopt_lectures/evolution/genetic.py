@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxopt_lectures.core.abilities import HasSearchSpace
+from jaxopt_lectures.core.abilities import HasSearchSpace, HasWarmStart, WarmStart
 from jaxopt_lectures.core.each import is_each, one_solve
 from jaxopt_lectures.core.options import (
     check_choice,
@@ -28,7 +28,7 @@ from jaxopt_lectures.evolution.search_space import SearchSpace
 from jaxopt_lectures.problems.function_problem import check_function_problem
 from jaxopt_lectures.problems.reparametrisation import Reparametrisation
 from jaxopt_lectures.pytrees.records import PyTree, Scalar, record, spec
-from jaxopt_lectures.pytrees.trees import select, set_row, when
+from jaxopt_lectures.pytrees.trees import are_alike, select, set_row, when
 
 _USUAL_POPULATION, _USUAL_PATIENCE = 1000, 50
 _PAIRS = 256  # From which the diversity is estimated.
@@ -56,7 +56,7 @@ class GeneticState(PopulationState):
 
 
 @spec
-class GeneticAlgorithm(PopulationMethod, HasSearchSpace):
+class GeneticAlgorithm(PopulationMethod, HasSearchSpace, HasWarmStart):
     """Breeds members of a `genome` while the best improves, and then ends `FINISHED`.
 
     `optimality` is the last generation's gain, and a gain within `tol` is no improvement. An `x0`
@@ -167,6 +167,16 @@ class GeneticAlgorithm(PopulationMethod, HasSearchSpace):
             reference_value=ranked(fields["value"]),
             improved_at=jnp.int32(0),
         )
+
+    def warmed(self, problem: Any, state: GeneticState, previous: WarmStart) -> GeneticState:
+        """The last generation is scored anew, as far as its members are still valid."""
+        if not are_alike(old := previous.state, state):
+            return state
+        members = jax.vmap(select)(
+            self._admitted(problem, state, old.population), old.population, state.population
+        )
+        members = set_row(members, jnp.int32(0), state.x)
+        return replace(state, population=_within_bounds(problem, members))
 
     def _propose(
         self, problem: Any, state: GeneticState, key: jax.Array

@@ -1,8 +1,8 @@
 """Anderson's (1965) extrapolation of the sweep M, within a trust region.
 
 With r = M(x) − x, and the last few changes ΔX of x and ΔR of r, it goes to
-M(x) − (ΔX + ΔR)γ, where γ minimises ‖r − ΔRγ‖. That aims at the nearest fixed point, which on a
-plateau is a saddle behind the run, so a step that would go backward is turned round.
+M(x) − (ΔX + ΔR)γ, where γ minimises ‖r − ΔRγ‖. That aims at the nearest fixed point, whether
+it attracts the sweeps or repels them.
 """
 
 import jax
@@ -43,22 +43,24 @@ class AndersonHistory:
     extrapolates: jax.Array
 
     @classmethod
-    def blank(cls, x: jax.Array) -> "AndersonHistory":
-        rows = jnp.zeros((_MEMORY, x.size), x.dtype)
+    def blank(cls, x: jax.Array, memory: int = _MEMORY) -> "AndersonHistory":
+        rows = jnp.zeros((memory, x.size), x.dtype)
         radius = jnp.asarray(_FIRST_RADIUS, x.dtype)
         return cls(moves=rows, changes=rows, radius=radius, extrapolates=jnp.array(False))
 
-    def extrapolate(self, x: jax.Array, successor: jax.Array, units: jax.Array) -> Extrapolation:
+    def extrapolate(
+        self, x: jax.Array, successor: jax.Array, units: jax.Array, only_forward: bool
+    ) -> Extrapolation:
+        """If it may go `only_forward`, a step against the sweep's direction is turned round."""
         residual, changes = (successor - x) / units, self.changes / units
         sizes = _size(changes)[:, None]
         rows = changes / sizes
-        normal = gram(rows) + _RIDGE * jnp.eye(_MEMORY, dtype=x.dtype)
+        normal = gram(rows) + _RIDGE * jnp.eye(len(rows), dtype=x.dtype)
         gamma = divide(matvec(rows, residual)[None], normal)[0]
         extrapolation = -vecmat(gamma, self.moves / units / sizes + rows) / _size(residual)
-        ahead = residual / _size(residual)
-        extrapolation = jnp.where(
-            dot(extrapolation + ahead, ahead) < 0, -extrapolation, extrapolation
-        )
+        if only_forward:
+            ahead = residual / _size(residual)
+            extrapolation *= jnp.where(dot(extrapolation + ahead, ahead) < 0, -1, 1)
         length = jnp.fmin(_size(extrapolation), self.radius)
         step = extrapolation * (length / _size(extrapolation) * _size(residual))
         return Extrapolation(target=successor + units * step, length=length)

@@ -10,13 +10,16 @@ from jax import lax
 from jaxopt_lectures.linalg import tolerances
 from jaxopt_lectures.linalg.cholesky import solve_positive_definite
 from jaxopt_lectures.linalg.equilibration import equilibrate_saddle, ruiz
+from jaxopt_lectures.linalg.krylov.gmres import gmres
 from jaxopt_lectures.linalg.krylov.minres import minres
+from jaxopt_lectures.linalg.lu import solve_square
 from jaxopt_lectures.linalg.products import (
-    generic_vector,
     matrix_of,
     matvec,
     max_norm,
+    or_one,
     outer,
+    uneven_signs,
     vecmat,
 )
 from jaxopt_lectures.linalg.saddle import solve_saddle
@@ -81,7 +84,7 @@ def solve_general(operator: Operator, rhs: jax.Array) -> jax.Array:
 
     def solve(operator: Operator, rhs: jax.Array) -> jax.Array:
         if rhs.size > LARGEST_DENSE:
-            found = _checked_iteration(operator, rhs, _gmres)
+            found = _checked_iteration(operator, rhs, gmres)
         else:
             table = jnp.column_stack([matrix_of(operator, rhs).T, rhs])
             values, directions, parts = orthogonalise(table, rhs.size)
@@ -92,6 +95,32 @@ def solve_general(operator: Operator, rhs: jax.Array) -> jax.Array:
     return lax.custom_linear_solve(operator, rhs, solve, transpose_solve=solve)
 
 
+def solve_regular(operator: Operator, rhs: jax.Array, is_near_identity: bool) -> jax.Array:
+    """As `solve_symmetric`, for an A that is not singular, in any units. If it `is_near_identity`
+    it is never formed, since a few products suffice."""
+
+    def solve(operator: Operator, rhs: jax.Array) -> jax.Array:
+        if is_near_identity or rhs.size > LARGEST_DENSE:
+            found = _checked_iteration(operator, rhs, gmres)
+        else:
+            found = solve_square(matrix_of(operator, rhs).T, rhs)
+        return jnp.where(max_norm(rhs) == 0, 0, found)
+
+    return lax.custom_linear_solve(operator, rhs, solve, transpose_solve=solve)
+
+
+def estimate_solution(
+    operator: Operator, rhs: jax.Array, max_steps: int, is_symmetric: bool
+) -> jax.Array:
+    """The v with the least ‖Av − b‖ that so many products with A can find."""
+
+    def solve(operator: Operator, rhs: jax.Array) -> jax.Array:
+        method, size = minres if is_symmetric else gmres, or_one(max_norm(rhs))
+        return size * method(operator, rhs / size, tolerances.KRYLOV_GOAL(eps_of(rhs)), max_steps)
+
+    return lax.custom_linear_solve(operator, rhs, solve, solve, symmetric=is_symmetric)
+
+
 def _by_factorisation(operator: Operator, rhs: jax.Array) -> jax.Array:
     matrix = matrix_of(operator, rhs)
     solution, definite = solve_positive_definite(matrix, rhs)
@@ -100,10 +129,6 @@ def _by_factorisation(operator: Operator, rhs: jax.Array) -> jax.Array:
 
 def _conjugate_gradients(operator: Operator, rhs: jax.Array, tol: float) -> jax.Array:
     return jax.scipy.sparse.linalg.cg(operator, rhs, tol=tol)[0]
-
-
-def _gmres(operator: Operator, rhs: jax.Array, tol: float) -> jax.Array:
-    return jax.scipy.sparse.linalg.gmres(operator, rhs, tol=tol, maxiter=50)[0]
 
 
 def _by_iteration(
@@ -129,9 +154,7 @@ def _estimated_units(operator: Operator, like: jax.Array) -> jax.Array:
 
     def row_lengths(units: jax.Array, done: jax.Array) -> jax.Array:
         def add_probe(index: jax.Array, total: jax.Array) -> jax.Array:
-            noise = generic_vector(like, done * _PROBES + index) - 0.5
-            # Near ±1, but uneven, so that the entries of a row such as (1, −1) cannot cancel.
-            probe = jnp.where(noise < 0, -1, 1) * (0.9 + jnp.abs(noise) / 2)
+            probe = uneven_signs(like, done * _PROBES + index)
             return total + jnp.abs(units * operator(units * probe)) / _PROBES
 
         lengths = lax.fori_loop(0, _PROBES, add_probe, jnp.zeros_like(like))

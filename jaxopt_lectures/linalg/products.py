@@ -115,3 +115,9 @@ def generic_vector(like: jax.Array, which: jax.Array | int = 0) -> jax.Array:
     mixed = index * jnp.uint32(0x9E3779B1)  # 2³²/φ: Fibonacci hashing, applied twice.
     mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(0x9E3779B1)
     return (mixed >> 8).astype(like.dtype) / 2**24
+
+
+def uneven_signs(like: jax.Array, which: jax.Array | int = 0) -> jax.Array:
+    """Likewise with entries near ±1, but uneven, so that a row such as (1, −1) cannot cancel."""
+    noise = generic_vector(like, which) - 0.5
+    return jnp.where(noise < 0, -1, 1) * (0.9 + jnp.abs(noise) / 2)

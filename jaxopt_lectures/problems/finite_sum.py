@@ -2,14 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import KW_ONLY, replace
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, field, replace
 from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxopt_lectures.core.data import as_data
+from jaxopt_lectures.core.data import as_arguments, as_data
 from jaxopt_lectures.core.each import one_solve
 from jaxopt_lectures.core.options import store_count
 from jaxopt_lectures.core.problem import BatchSizes, Conditions, Solution
@@ -21,11 +22,11 @@ from jaxopt_lectures.core.rows import (
     streamed_if_large,
     stripes_for,
 )
-from jaxopt_lectures.problems.function_problem import CostTerm, FunctionProblem
+from jaxopt_lectures.problems.function_problem import CostTerm, FunctionProblem, describe
 from jaxopt_lectures.problems.lagrangian import first_order_conditions
 from jaxopt_lectures.problems.objective import as_real_scalar
 from jaxopt_lectures.pytrees.records import PyTree, spec
-from jaxopt_lectures.pytrees.trees import leaf_names
+from jaxopt_lectures.pytrees.trees import leaf_names, typed_like
 from jaxopt_lectures.tracing.staging import StagedFunction, stage
 
 T = TypeVar("T")
@@ -44,10 +45,13 @@ class FiniteSum(FunctionProblem):
 
     Attributes:
         loss: A pure function that returns a real scalar.
-        data: A pytree of arrays, all of one length.
+        data: A pytree of arrays, all of one length. With `batched=True` it may instead be any
+            iterable of batches, which `Optax` reads once in each epoch.
         args: As in `Objective`.
         batched: Whether `loss` takes a batch of any length, and returns its mean.
         block_size: How many examples are evaluated at once when all are needed.
+        model_state: Statistics that `Optax` carries from batch to batch, such as BatchNorm's. The
+            batched loss is then `loss(x, model_state, batch, *args) -> (value, new_model_state)`.
     """
 
     loss: Callable[..., Any]
@@ -56,6 +60,8 @@ class FiniteSum(FunctionProblem):
     batched: bool = False
     _: KW_ONLY
     block_size: int | None = None
+    model_state: PyTree = None
+    _reports_state: bool = field(default=False, repr=False)  # If so, aux is (aux, new model state).
 
     _function_name: ClassVar[str] = "loss"
 
@@ -64,6 +70,29 @@ class FiniteSum(FunctionProblem):
         object.__setattr__(self, "data", as_data("data", self.data))
         if self.block_size is not None:
             store_count(self, "block_size", 1)
+        if self.model_state is not None:
+            arrays = as_arguments("model_state", self.model_state)
+            arrays = jax.tree.map(lambda a: a if hasattr(a, "dtype") else np.asarray(a), arrays)
+            object.__setattr__(self, "model_state", arrays)
+        if not self.batched and (self.model_state is not None or is_iterable_of_batches(self.data)):
+            cause = (
+                "`data` is an iterable of batches"
+                if self.model_state is None
+                else "there is a `model_state`"
+            )
+            raise ValueError(f"`batched=True` is needed, because {cause}.")
+
+    def with_model_state(self, model_state: PyTree) -> Self:
+        return self if model_state is None else replace(self, model_state=model_state)
+
+    @property
+    def _has_model_state(self) -> bool:
+        return self.model_state is not None
+
+    @property
+    def _before_batch(self) -> tuple[PyTree, ...]:
+        """What `loss` takes between x and the data."""
+        return (self.model_state,) if self._has_model_state else ()
 
     def conditions(self, near: Solution) -> Conditions:
         return first_order_conditions(self, near)
@@ -73,6 +102,11 @@ class FiniteSum(FunctionProblem):
 
     @property
     def _count(self) -> int:
+        if is_iterable_of_batches(self.data):
+            raise TypeError(
+                "`data` is an iterable of batches, which only `solve` with an `Optax` solver "
+                "reads, outside `jit`, `vmap` and `grad`. Otherwise pass the data as arrays."
+            )
         data = one_solve(self.data)
         lengths = {}
         for where, leaf in zip(leaf_names("data", data), jax.tree.leaves(data), strict=True):
@@ -92,6 +126,8 @@ class FiniteSum(FunctionProblem):
     @property
     def _block(self) -> int:
         count = self._count
+        if self._has_model_state and (self._reports_state or self.block_size is None):
+            return count  # Its statistics are those of the whole batch.
         entries = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(one_solve(self.data)))
         numbers, fewest, most = _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
         default = min(max(numbers // max(entries, 1), fewest), most)
@@ -106,15 +142,32 @@ class FiniteSum(FunctionProblem):
         self, x: PyTree, key: jax.Array | None, batch: PyTree = None
     ) -> tuple[jax.Array, PyTree]:
         def checked(key: jax.Array | None, data: PyTree) -> tuple[jax.Array, PyTree]:
-            output, aux = self._call(x, key, data)
+            output, aux = self._call(x, key, *self._before_batch, data)
+            aux = jax.tree.map(lambda a: 1.0 * a, aux)
+            if self._has_model_state:
+                output, model_state = self._value_and_state(output)
+                aux = (aux, model_state) if self._reports_state else aux
             hint = "Return the mean over the batch." if self.batched else "It sees one example."
-            return as_real_scalar("loss", output, hint), jax.tree.map(lambda a: 1.0 * a, aux)
+            return as_real_scalar("loss", output, hint), aux
 
         if self.batched:
             return checked(key, batch)
         keys = [jax.random.split(k, _length(batch)) for k in self._keywords(key).values()]
         outputs = jax.vmap(checked)(next(iter(keys), None), batch)
         return jax.tree.map(lambda rows: jnp.mean(rows, axis=0), outputs)
+
+    def _value_and_state(self, output: Any) -> tuple[Any, PyTree]:
+        if not (isinstance(output, tuple | list) and len(output) == 2):
+            raise TypeError(
+                "With a `model_state`, `loss` must return a pair (value, new_model_state), but it "
+                f"returned {describe(output)}."
+            )
+        old, new = (jax.tree.map(jnp.shape, state) for state in (self.model_state, output[1]))
+        if jax.tree.flatten(old) != jax.tree.flatten(new):
+            raise ValueError(
+                f"`loss` must return a model state shaped like its input, {old}; got {new}."
+            )
+        return output[0], typed_like(output[1], self.model_state)
 
     def _average(self, measure: Callable[[CostTerm], T], key: jax.Array | None = None) -> T:
         count, block = self._count, self._block
@@ -152,11 +205,14 @@ class FiniteSum(FunctionProblem):
                 ),
                 data,
             )
-            return stage(self.loss, x, batch, *self.args, **self._keywords(None))
+            return stage(
+                self.loss, x, *self._before_batch, batch, *self.args, **self._keywords(None)
+            )
 
         if not self.batched:
             return for_batch()
-        sizes = [min(size, count) for size in (self._block, *batch_sizes) if size]
+        whole = count if self._has_model_state else None
+        sizes = [min(size or count, count) for size in (self._block, *batch_sizes) if size or whole]
         staged = {size: for_batch(size) for size in {*sizes, *(count % s for s in sizes)} - {0}}
         outputs = [jax.tree.leaves(one.program.output) for one in staged.values()]
         if self.has_aux and len({tuple(leaf.shape for leaf in out) for out in outputs}) > 1:
@@ -164,7 +220,7 @@ class FiniteSum(FunctionProblem):
                 "`loss` and its aux are averaged over batches, so their shapes must not depend on "
                 "the batch's length. Return means."
             )
-        return ForEachLength(staged)
+        return ForEachLength(staged, 1 + len(self._before_batch))
 
 
 @spec
@@ -172,9 +228,16 @@ class ForEachLength:
     """Stands in for a batched loss, for batches of the lengths that it was staged with."""
 
     staged: dict[int, StagedFunction]
+    place: int  # That of the batch among its arguments.
 
-    def __call__(self, x: PyTree, batch: PyTree, *args: Any, **keywords: Any) -> PyTree:
-        return self.staged[_length(batch)](x, batch, *args, **keywords)
+    def __call__(self, *args: Any, **keywords: Any) -> PyTree:
+        return self.staged[_length(args[self.place])](*args, **keywords)
+
+
+def is_iterable_of_batches(data: Any) -> bool:
+    """Whether it is no array, and no container of arrays that JAX can see into."""
+    is_opaque = jax.tree_util.all_leaves([data]) and not hasattr(data, "shape")
+    return is_opaque and isinstance(data, Iterable) and not isinstance(data, str)
 
 
 def _length(batch: PyTree) -> int:

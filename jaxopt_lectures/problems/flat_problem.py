@@ -144,8 +144,8 @@ def refuse_kinks(solver_name: str, flat: FlatProblem) -> None:
     if flat.kinks is not None:
         hint = " It takes no `has_key`, so pass one fixed key through `args`."
         raise ValueError(
-            f"`{solver_name}` cannot find the exact zeros of a Laplace prior, or of another with a "
-            "kink. Use `ProximalGradient`." + hint * flat.problem.has_key
+            f"`{solver_name}` cannot find the exact zeros of a `penalty`, of a Laplace prior, or "
+            "of another with a kink. Use `ProximalGradient`." + hint * flat.problem.has_key
         )
 
 

@@ -15,8 +15,17 @@ from jaxopt_lectures.core.each import Each, from_pandas, is_each, is_pandas, one
 from jaxopt_lectures.core.flat import FlatView, as_start, start_shapes
 from jaxopt_lectures.core.options import check_choice
 from jaxopt_lectures.core.problem import BatchSizes, Problem
+from jaxopt_lectures.linalg.products import max_norm
 from jaxopt_lectures.problems.bounds import Bounds, as_bounds
 from jaxopt_lectures.problems.constraints import Constraints
+from jaxopt_lectures.problems.nonsmooth.penalties import Penalty
+from jaxopt_lectures.problems.nonsmooth.penalty_term import (
+    StagedPenalty,
+    as_prior,
+    check_bounds_apart,
+    penalty_value,
+    proximal_point,
+)
 from jaxopt_lectures.problems.prefix import check_prefix
 from jaxopt_lectures.problems.priors import Prior
 from jaxopt_lectures.problems.reparametrisation import Reparametrisation
@@ -40,6 +49,7 @@ class FunctionProblem(Problem):
         prior: One of `jl.priors`, or a pytree prefix of x that holds them, with None for flat.
             It adds −ln p(x) to the value.
         transform: One of `jl.transforms`, or such a prefix. Solvers move its free variables.
+        penalty: One of `jl.penalties`, or such a prefix: a non-smooth term, added as it is.
         has_aux: Whether the function returns `(output, aux)`.
         has_key: Whether the function takes a fresh random `key=` at each call.
         autodiff: `"reverse"`, `"forward"`, or `"auto"` for the cheaper mode that the function
@@ -52,6 +62,7 @@ class FunctionProblem(Problem):
     ineq: Callable[..., Any] | None = None
     prior: PyTree = None
     transform: PyTree = None
+    penalty: PyTree = None
     has_aux: bool = False
     has_key: bool = False
     autodiff: Literal["auto", "reverse", "forward"] = "auto"
@@ -75,6 +86,7 @@ class FunctionProblem(Problem):
         check_choice("autodiff", self.autodiff, ("auto", "reverse", "forward"))
         check_prefix("prior", self.prior, Prior)
         check_prefix("transform", self.transform, Transform)
+        check_prefix("penalty", self.penalty, Penalty)
         # `each` around a whole tuple is the same as `each` around every part.
         if is_each(args) and type(args.value) is tuple:
             args = tuple(map(Each, args.value))
@@ -97,6 +109,17 @@ class FunctionProblem(Problem):
     @property
     def _is_constrained(self) -> bool:
         return self.eq is not None or self.ineq is not None
+
+    @property
+    def _has_model_state(self) -> bool:
+        return False
+
+    def _with_penalty_as_prior(self, x: PyTree) -> Self:
+        """The same problem, with no `penalty` if that can be a prior."""
+        if self.penalty is None or self.prior is not None:
+            return self
+        prior = as_prior(self.penalty, x, self._count)
+        return self if prior is None else dataclasses.replace(self, prior=prior, penalty=None)
 
     @property
     def _has_function(self) -> bool:
@@ -124,14 +147,17 @@ class FunctionProblem(Problem):
         return measure(self._with_prior(lambda x: self._cost(x, key)))
 
     def evaluate(self, x: PyTree, key: jax.Array | None = None) -> tuple[jax.Array, PyTree]:
-        return self._average(lambda term: term(x), key)
+        value, aux = self._average(lambda term: term(x), key)
+        if self.penalty is not None:
+            value += jnp.asarray(penalty_value(self.penalty, x), value.dtype)
+        return value, aux
 
     def value(self, x: PyTree, key: jax.Array | None = None) -> jax.Array:
         """The number being minimised. With `has_key` and no `key`, the noise is always the same."""
         return self.evaluate(x, key)[0]
 
     def violation(self, x: PyTree) -> jax.Array | float:
-        """The most by which `x` breaks a bound, `eq` or `ineq`."""
+        """The most by which `x` breaks a bound, `eq` or `ineq`, or lies outside a `Projection`."""
         worst: jax.Array | float = 0.0
         if self._is_constrained:
             constraints = Constraints(self, x := as_start(x))
@@ -140,6 +166,10 @@ class FunctionProblem(Problem):
             view = FlatView(x := as_start(x))
             box = Box.of(self.bounds.per_leaf(x), x, view.dtype)
             worst = jnp.maximum(worst, box.violation(view.ravel(x)))
+        if self.penalty is not None:
+            view = FlatView(x := as_start(x))
+            nearest = view.ravel(proximal_point(self.penalty, x, 0.0))
+            worst = jnp.maximum(worst, max_norm(nearest - view.ravel(x)))
         return worst
 
     def fingerprint(self, x: PyTree) -> jax.Array:
@@ -165,6 +195,8 @@ class FunctionProblem(Problem):
         return output[0], jax.tree.map(jnp.asarray, output[1])
 
     def staged(self, x: PyTree, batch_sizes: BatchSizes = (None,)) -> Self:
+        if (converted := self._with_penalty_as_prior(x)) is not self:
+            return converted.staged(x, batch_sizes)
         if self.bounds is not None:
             self.bounds.per_leaf(x)  # Checks their values, while these can still be seen.
         if self.prior is not None or self.transform is not None:
@@ -186,6 +218,9 @@ class FunctionProblem(Problem):
 
     def _staged(self, x: PyTree, batch_sizes: BatchSizes) -> Self:
         staged: dict[str, Any] = {self._function_name: self._staged_function(x, batch_sizes)}
+        if self.penalty is not None:
+            check_bounds_apart(one_solve(self.penalty), self.bounds, x)
+            staged["penalty"] = StagedPenalty.of(self.penalty, x)
         return dataclasses.replace(self, **staged, **self._staged_constraints(x))
 
     def _staged_constraints(self, x: PyTree) -> dict[str, Any]:
@@ -211,9 +246,20 @@ class FunctionProblem(Problem):
 
 
 def check_function_problem(
-    problem: Any, takes_constraints: bool = False, takes_models: bool = False
+    problem: Any,
+    takes_constraints: bool = False,
+    takes_models: bool = False,
+    takes_penalty: bool = False,
+    takes_model_state: bool = False,
 ) -> None:
     if isinstance(problem, FunctionProblem):
+        if problem.penalty is not None and not takes_penalty:
+            raise ValueError(
+                "The problem has a `penalty`, which only `ProximalGradient` honours. `curve_fit`, "
+                "error bars, `laplace` and `curvature` take none; for a fit use `least_squares`."
+            )
+        if problem._has_model_state and not takes_model_state:
+            raise ValueError("The problem has a `model_state`, which only `Optax` carries along.")
         if problem._is_constrained and not takes_constraints:
             raise ValueError(
                 "The problem has `eq` or `ineq`, which only `SQP`, `AugmentedLagrangian` and "

@@ -10,6 +10,7 @@ from jaxopt_lectures.core.problem import Conditions, Solution
 from jaxopt_lectures.linalg.products import dot
 from jaxopt_lectures.problems.constraints import Constraints, flat_constraints
 from jaxopt_lectures.problems.function_problem import FunctionProblem
+from jaxopt_lectures.problems.nonsmooth.composite import ProximalConditions
 from jaxopt_lectures.problems.stationarity import Stationarity
 from jaxopt_lectures.pytrees.records import PyTree, record, spec
 from jaxopt_lectures.pytrees.trees import constant
@@ -128,4 +129,6 @@ class KKTConditions(Conditions):
 
 def first_order_conditions(problem: FunctionProblem, near: Solution) -> Conditions:
     """A zero gradient, or with constraints the conditions of Karush, Kuhn and Tucker."""
+    if problem.penalty is not None:
+        return ProximalConditions(problem, near)
     return KKTConditions(problem, near) if problem._is_constrained else Stationarity(problem, near)

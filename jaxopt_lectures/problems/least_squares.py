@@ -12,7 +12,7 @@ from jaxopt_lectures.core.flat import FlatView
 from jaxopt_lectures.core.options import check_scalars
 from jaxopt_lectures.core.problem import Conditions, Solution
 from jaxopt_lectures.problems.function_problem import FunctionProblem
-from jaxopt_lectures.problems.lagrangian import KKTConditions
+from jaxopt_lectures.problems.lagrangian import first_order_conditions
 from jaxopt_lectures.problems.losses import Loss
 from jaxopt_lectures.problems.stationarity import FitStationarity
 from jaxopt_lectures.pytrees.records import PyTree, check_pytree, spec
@@ -51,7 +51,8 @@ class LeastSquares(FunctionProblem):
         return self.residuals, self.args
 
     def conditions(self, near: Solution) -> Conditions:
-        return KKTConditions(self, near) if self._is_constrained else FitStationarity(self, near)
+        is_plain = not self._is_constrained and self.penalty is None
+        return FitStationarity(self, near) if is_plain else first_order_conditions(self, near)
 
     def flat_residuals(self, x: PyTree, key: jax.Array | None = None) -> tuple[jax.Array, PyTree]:
         """The residuals at `x` as one real vector, and the aux."""

@@ -11,7 +11,7 @@ import numpy as np
 from jaxopt_lectures.core.flat import FlatView
 from jaxopt_lectures.core.options import is_known
 from jaxopt_lectures.problems.bounds import Bounds
-from jaxopt_lectures.problems.kinks import Kinks, check_proximal, detached_at_kinks
+from jaxopt_lectures.problems.nonsmooth.kinks import Kinks, check_proximal, detached_at_kinks
 from jaxopt_lectures.problems.prefix import per_leaf
 from jaxopt_lectures.problems.priors import Gaussian, Prior, ProximalPrior
 from jaxopt_lectures.problems.transforms import Transform

@@ -61,8 +61,27 @@ def blank(shapes: PyTree, *leading: int) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.zeros((*leading, *leaf.shape), leaf.dtype), shapes)
 
 
+def are_alike(a: PyTree, b: PyTree) -> bool:
+    """Whether they have the same structure, shapes and dtypes."""
+
+    def layout(tree: PyTree) -> list[Any]:
+        leaves, structure = jax.tree.flatten(tree)
+        return [structure, *((jnp.shape(leaf), jax.typeof(leaf).dtype) for leaf in leaves)]
+
+    return layout(a) == layout(b)
+
+
 def is_key(array: PyTree) -> bool:
     return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def typed_like(tree: PyTree, model: PyTree) -> PyTree:
+    """`tree` with the dtypes of `model`, none of them weak."""
+
+    def cast(leaf: Any, like: Any) -> jax.Array:
+        return leaf if is_key(leaf) else jnp.asarray(leaf).astype(jnp.result_type(like))
+
+    return jax.tree.map(cast, tree, model)
 
 
 def is_float(array: PyTree) -> bool:

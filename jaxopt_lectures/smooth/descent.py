@@ -13,6 +13,8 @@ from jax import lax
 
 from jaxopt_lectures.core.abilities import (
     HasMultipliers,
+    HasWarmStart,
+    WarmStart,
 )
 from jaxopt_lectures.core.flat import as_start
 from jaxopt_lectures.core.options import check_scalars
@@ -22,7 +24,7 @@ from jaxopt_lectures.core.status import Status
 from jaxopt_lectures.problems.flat_problem import FlatProblem, refuse_kinks
 from jaxopt_lectures.problems.function_problem import FunctionProblem, check_function_problem
 from jaxopt_lectures.pytrees.records import PyTree, record, spec
-from jaxopt_lectures.pytrees.trees import select
+from jaxopt_lectures.pytrees.trees import are_alike, select
 from jaxopt_lectures.smooth.feasible_set import judge_projected
 from jaxopt_lectures.smooth.geometry import Iterate, Move, Precision, SearchDirection, TrialOutcome
 from jaxopt_lectures.smooth.planning import TrialPlan, TrialPlanner
@@ -49,7 +51,7 @@ class DescentState(State):
 
 
 @spec
-class DescentSolver(Method, HasMultipliers):
+class DescentSolver(Method, HasMultipliers, HasWarmStart):
     """A method that moves along one direction after another."""
 
     # Whether the method sees the Hessian, and so needs no curvature from its moves.
@@ -261,7 +263,20 @@ class DescentSolver(Method, HasMultipliers):
 
     def _resume(self, problem: FunctionProblem, state: DescentState, x: PyTree) -> DescentState:
         """Start anew at `x`, maybe on another function, with what the method has learned."""
-        new, flat = self.init(problem, x), FlatProblem(problem, x)
+        return self._with_curvature(problem, self.init(problem, x), state)
+
+    def warmed(self, problem: Any, state: Any, previous: WarmStart) -> Any:
+        old = previous.state
+        is_own = isinstance(old, DescentState) and isinstance(state, DescentState)
+        if self._has_model or not is_own or not are_alike(_learned(old), _learned(state)):
+            return state
+        return select(previous.is_usable, self._with_curvature(problem, state, old), state)
+
+    def _with_curvature(
+        self, problem: FunctionProblem, new: DescentState, state: DescentState
+    ) -> DescentState:
+        """The first state `new`, with a direction from the memory of `state` if that descends."""
+        flat = FlatProblem(problem, new.x)
         here = _point(flat, new)
         precision, line, no = _precision(flat, here), new.plan.line, jnp.array(False)
         plan = replace(new.plan, needs_reset=state.plan.needs_reset)
@@ -294,6 +309,10 @@ class LineSearchSolver(DescentSolver):
     @property
     def _rule(self) -> StepRule:
         return self.line_search.suited_to(self._wolfe_curvature)
+
+
+def _learned(state: DescentState) -> PyTree:
+    return state.memory, state.plan.line.search
 
 
 def _point(flat: FlatProblem, state: DescentState) -> Iterate:

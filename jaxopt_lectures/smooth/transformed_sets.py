@@ -9,7 +9,7 @@ from jaxopt_lectures.core.box import Box
 from jaxopt_lectures.core.problem import Multipliers
 from jaxopt_lectures.linalg.products import max_norm
 from jaxopt_lectures.problems.flat_problem import FlatProblem
-from jaxopt_lectures.problems.kinks import Kinks
+from jaxopt_lectures.problems.nonsmooth.kinks import Kinks
 from jaxopt_lectures.smooth.feasible_set import BoxProjection, FeasibleSet
 from jaxopt_lectures.smooth.geometry import Iterate, Line, Precision
 from jaxopt_lectures.tracing.singularities import steepest_finite_slope

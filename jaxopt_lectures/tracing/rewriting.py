@@ -28,17 +28,39 @@ def _inner_jaxprs(eqn: Any) -> list[Any]:
     return list(core.jaxprs_in_params(eqn.params)) if is_entered else []
 
 
+def while_operands(xs: Sequence[Any], cond_nconsts: int, body_nconsts: int) -> tuple[Any, Any, Any]:
+    """The constants of the test, those of the body, and the start."""
+    first = cond_nconsts + body_nconsts
+    return list(xs[:cond_nconsts]), list(xs[cond_nconsts:first]), list(xs[first:])
+
+
+def runs_at_most_once(cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, **_: Any) -> bool:
+    """Whether a `while` tests a carried flag that its body sets to False."""
+    test, body = open_jaxpr(cond_jaxpr)[0], open_jaxpr(body_jaxpr)[0]
+    return any(
+        var is test.outvars[0] and isinstance(new, core.Literal) and not new.val
+        for var, new in zip(test.invars[cond_nconsts:], body.outvars, strict=True)
+    )
+
+
 def evaluate(
-    jaxpr: Any, operands: Sequence[Any], rule: Rule, finish: Callable[[Any], Any] = lambda x: x
+    jaxpr: Any,
+    operands: Sequence[Any],
+    rule: Rule,
+    finish: Callable[[Any], Any] = lambda x: x,
+    control: Rule = bind,
 ) -> list[Any]:
     """The outputs of `jaxpr`, where `rule` evaluates each equation that holds no other.
 
     A rule may wrap the arrays that it gives. `finish` unwraps one where it leaves the rule's hands.
+    `control` evaluates each loop or branch, once its insides have been rewritten.
     """
-    return list(map(finish, _inline(jaxpr, operands, rule, finish)))
+    return list(map(finish, _inline(jaxpr, operands, rule, finish, control)))
 
 
-def _inline(closed: Any, operands: Sequence[Any], rule: Rule, finish: Any) -> list[Any]:
+def _inline(
+    closed: Any, operands: Sequence[Any], rule: Rule, finish: Any, control: Rule
+) -> list[Any]:
     jaxpr, consts = open_jaxpr(closed)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands], strict=True))
 
@@ -48,16 +70,16 @@ def _inline(closed: Any, operands: Sequence[Any], rule: Rule, finish: Any) -> li
     def rewritten(body: Any) -> Any:
         if isinstance(body, tuple):
             return tuple(map(rewritten, body))
-        return jax.make_jaxpr(lambda *xs: evaluate(body, xs, rule, finish))(*body.in_avals)
+        return jax.make_jaxpr(lambda *xs: evaluate(body, xs, rule, finish, control))(*body.in_avals)
 
     for eqn in jaxpr.eqns:
         name, inputs = eqn.primitive.name, list(map(read, eqn.invars))
         if name in _INLINED:
             (inner,) = (p for p in eqn.params.values() if isinstance(p, core.ClosedJaxpr))
-            outputs = _inline(inner, inputs, rule, finish)
+            outputs = _inline(inner, inputs, rule, finish, control)
         elif name in _BODIES:
             bodies = {key: rewritten(eqn.params[key]) for key in _BODIES[name]}
-            outputs = bind(eqn.replace(params=eqn.params | bodies), list(map(finish, inputs)))
+            outputs = control(eqn.replace(params=eqn.params | bodies), list(map(finish, inputs)))
         else:
             outputs = rule(eqn, inputs)
         values.update(zip(eqn.outvars, outputs, strict=True))

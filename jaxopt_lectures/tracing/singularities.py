@@ -92,13 +92,13 @@ def _rule(eqn: Any, inputs: list[Any]) -> list[Any]:
     name, operands = eqn.primitive.name, list(map(_array, inputs))
     is_unbounded = name in _OVERFLOWING or any(isinstance(x, _Unbounded) for x in inputs)
     if name in _GUARDED and (is_unbounded or name in _SINGULAR) and _is_real(eqn):
-        outputs = [_guarded(eqn)(*operands)]
+        outputs = [with_finite_partials(eqn)(*operands)]
     else:
         outputs = bind(eqn, operands)
     return list(map(_Unbounded, outputs)) if is_unbounded else outputs
 
 
-def _guarded(eqn: Any) -> Any:
+def with_finite_partials(eqn: Any) -> Any:
     """The entrywise function of `eqn`, with finite partial derivatives."""
     plain = functools.partial(eqn.primitive.bind, **eqn.params)
     function = jax.custom_jvp(lambda *operands: plain(*operands))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 import jax
@@ -11,7 +12,9 @@ from jax import lax
 
 from jaxopt_lectures.core.rows import rows_at
 from jaxopt_lectures.problems.finite_sum import FiniteSum
+from jaxopt_lectures.problems.flat_problem import FlatProblem
 from jaxopt_lectures.problems.function_problem import CostTerm, FunctionProblem
+from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.training.shuffle import shuffled
 
 T = TypeVar("T")
@@ -61,6 +64,18 @@ class BatchSampler:
             return None
         key = jax.random.fold_in(jax.random.key(seed[0]), seed[1])
         return jax.random.fold_in(key, step)
+
+    def differentiate(
+        self, flat: FlatProblem, z: PyTree, seed: jax.Array | None, step: jax.Array
+    ) -> tuple[PyTree, jax.Array, PyTree, PyTree]:
+        """The gradient, the value, the aux and the new model state at `z`, as `step` sees them."""
+        has_state, sampler = self.problem._has_model_state, self
+        if has_state:
+            assert isinstance(self.problem, FiniteSum)
+            sampler = replace(self, problem=replace(self.problem, _reports_state=True))
+        gradient, (value, aux) = sampler.measure(lambda t: flat.tree_gradient(t, z), seed, step)
+        aux, model_state = aux if has_state else (aux, None)
+        return gradient, value, aux, model_state
 
     def measure(
         self, measure: Callable[[CostTerm], T], seed: jax.Array | None, step: jax.Array

@@ -11,6 +11,8 @@ from jax import lax
 from jaxopt_lectures.core.abilities import (
     HasMultipliers,
     HasOptimizer,
+    HasWarmStart,
+    WarmStart,
 )
 from jaxopt_lectures.core.each import is_each
 from jaxopt_lectures.core.flat import FlatView, as_start
@@ -21,7 +23,7 @@ from jaxopt_lectures.problems.flat_problem import FlatProblem, refuse_kinks
 from jaxopt_lectures.problems.function_problem import FunctionProblem, check_function_problem
 from jaxopt_lectures.problems.objective import Objective
 from jaxopt_lectures.pytrees.records import PyTree, Scalar, record, spec
-from jaxopt_lectures.pytrees.trees import blank, is_key, select, when
+from jaxopt_lectures.pytrees.trees import are_alike, blank, select, typed_like, when
 from jaxopt_lectures.smooth.transformed_sets import multipliers_at
 from jaxopt_lectures.training.batch_sampler import BatchSampler
 from jaxopt_lectures.training.hyperparams import explaining_tracers, split_constants
@@ -51,6 +53,8 @@ class OptaxState(State):
         seed: Where the shuffles and the function's keys come from.
         master_weights: What the optimiser updates, if that is not x or `free`: a float32 copy of
             narrower weights, or a schedule-free optimiser's training point.
+        model_state: What the batches so far have made of the problem's, if it has one.
+        next_model_state: The same after the batch of `gradient`.
     """
 
     optimizer_state: PyTree
@@ -58,10 +62,12 @@ class OptaxState(State):
     free: PyTree
     seed: jax.Array | None
     master_weights: PyTree
+    model_state: PyTree = None
+    next_model_state: PyTree = None
 
 
 @spec
-class Optax(IterativeSolver, HasOptimizer, HasMultipliers):
+class Optax(IterativeSolver, HasOptimizer, HasMultipliers, HasWarmStart):
     """One update of an optax optimiser a step, on the full batch or on mini-batches.
 
     The optimiser sees x as a pytree, and is given `value`, `grad` and `value_fn` for the step's
@@ -153,7 +159,7 @@ class Optax(IterativeSolver, HasOptimizer, HasMultipliers):
     def init(
         self, problem: FunctionProblem, x0: PyTree, key: jax.Array | None = None
     ) -> OptaxState:
-        check_function_problem(problem, takes_models=True)
+        check_function_problem(problem, takes_models=True, takes_model_state=True)
         check_scalars("solver", self)
         problem.check_start(x0, "x0")
         x0 = as_start(x0)
@@ -165,10 +171,11 @@ class Optax(IterativeSolver, HasOptimizer, HasMultipliers):
             sampler.seed(key),
             jnp.int32(0),
         )
-        gradient, (value, aux) = sampler.measure(lambda t: flat.tree_gradient(t, z), seed, zero)
+        gradient, value, aux, next_model_state = sampler.differentiate(flat, z, seed, zero)
         finite, optimality = finite_and_optimality(flat, z, value, gradient)
         with explaining_tracers(self.hyperparams):
-            optimizer_state = jax.tree.map(_strongly_typed, self._transformation.init(widened(z)))
+            optimizer_state = self._transformation.init(widened(z))
+        model_state = getattr(problem, "model_state", None)
         has_master = is_narrow(z) or schedule_free_state(optimizer_state) is not None
         state = OptaxState(
             x=select(finite, flat.reparametrisation.natural(z), x0),
@@ -179,11 +186,13 @@ class Optax(IterativeSolver, HasOptimizer, HasMultipliers):
             num_steps=zero,
             num_iterations=zero,
             num_evals=zero + 1,
-            optimizer_state=optimizer_state,
+            optimizer_state=typed_like(optimizer_state, optimizer_state),
             gradient=gradient,
             free=z if flat.reparametrisation.has_transform else None,
             seed=seed,
             master_weights=widened(z) if has_master else None,
+            model_state=typed_like(model_state, model_state),
+            next_model_state=next_model_state,
         )
         if sampler.in_batches and self.planned_steps(problem) > 0:
             return state
@@ -193,46 +202,76 @@ class Optax(IterativeSolver, HasOptimizer, HasMultipliers):
         """One update, by the gradient of this `problem`, whose `args` may be a new batch."""
         return super().step(problem, self.refreshed(problem, state))
 
+    def warmed(
+        self, problem: FunctionProblem, state: OptaxState, previous: WarmStart
+    ) -> OptaxState:
+        """With the model state, and the optimiser's: its moments, and its place in a schedule."""
+        new, old = state, previous.state
+        if are_alike(previous.model_state, state.model_state):
+            new = replace(new, model_state=previous.model_state)
+        if isinstance(old, OptaxState):
+            kept = {name: getattr(old, name) for name in ("optimizer_state", "master_weights")}
+            if are_alike(kept, {name: getattr(state, name) for name in kept}):
+                new = replace(new, **kept)
+        return self.refreshed(problem, select(previous.is_usable, new, state))
+
+    def model_state(self, state: OptaxState) -> PyTree:
+        return state.model_state
+
+    def _views(
+        self, problem: FunctionProblem, state: OptaxState
+    ) -> tuple[FlatProblem, BatchSampler]:
+        flat = FlatProblem(problem.with_model_state(state.model_state), state.x)
+        return flat, BatchSampler(flat.problem, self.batch_size)
+
     def refreshed(self, problem: FunctionProblem, state: OptaxState) -> OptaxState:
-        flat = FlatProblem(problem, state.x)
-        z = _like(_weights(state), _free(state))
-        gradient, (value, _) = BatchSampler(flat.problem, self.batch_size).measure(
-            lambda term: flat.tree_gradient(term, z), state.seed, state.num_steps
-        )
-        return select(is_running(state), replace(state, gradient=gradient, value=value), state)
+        return select(is_running(state), self._measured(problem, state), state)
 
     def advance(self, problem: FunctionProblem, state: OptaxState) -> OptaxState:
-        flat = FlatProblem(problem, state.x)
-        sampler = BatchSampler(flat.problem, self.batch_size)
-        before, seed, steps = _free(state), state.seed, state.num_steps + 1
-        weights, optimizer_state = self._updated(flat, sampler, state)
-        z = _like(weights, before)
-        gradient, (value, aux) = sampler.measure(lambda t: flat.tree_gradient(t, z), seed, steps)
+        new = self._measured(problem, self._moved(problem, state))
+        new = self._committed(problem, state, new)
+        return self._judge(*self._views(problem, new), new, _free(state))
 
-        # A NaN gradient is left to the optimiser, which may mend it; if not, the next z shows it.
-        finite, optimality = finite_and_optimality(flat, z, value, gradient)
-        status = failure(value, finite)
+    def _take_batch(self, problem: FunctionProblem, state: OptaxState) -> OptaxState:
+        """As `step`, where `problem` holds just one batch of a stream, and nothing looks ahead."""
+        return self._committed(problem, state, self._moved(problem, self._measured(problem, state)))
+
+    def _measured(self, problem: FunctionProblem, state: OptaxState) -> OptaxState:
+        """With the outputs and the gradient of this step's batch."""
+        flat, sampler = self._views(problem, state)
+        z = typed_like(_weights(state), _free(state))
+        gradient, value, aux, carried = sampler.differentiate(flat, z, state.seed, state.num_steps)
+        return replace(state, gradient=gradient, value=value, aux=aux, next_model_state=carried)
+
+    def _moved(self, problem: FunctionProblem, state: OptaxState) -> OptaxState:
+        """After the optimiser's update by `state.gradient`."""
+        flat, sampler = self._views(problem, state)
+        weights, optimizer_state = self._updated(flat, sampler, state)
+        z = weights
         if schedule_free_state(optimizer_state) is not None:
-            z = _like(_within(flat, averaged(optimizer_state, weights)), before)
-        z, value, aux, optimality = select(
-            finite, (z, value, aux, optimality), (before, state.value, state.aux, state.optimality)
-        )
-        state = OptaxState(
+            z = _within(flat, averaged(optimizer_state, weights))
+        z = typed_like(z, _free(state))
+        return replace(
+            state,
             x=flat.reparametrisation.natural(z),
-            value=value,
-            aux=aux,
-            status=status,
-            optimality=optimality,
-            num_steps=steps,
-            num_iterations=state.num_iterations + finite,
+            num_steps=state.num_steps + 1,
             num_evals=state.num_evals + 1,
             optimizer_state=optimizer_state,
-            gradient=gradient,
             free=None if state.free is None else z,
-            seed=seed,
             master_weights=None if state.master_weights is None else weights,
+            model_state=state.next_model_state,
         )
-        return self._judge(flat, sampler, state, before)
+
+    def _committed(self, problem: FunctionProblem, old: OptaxState, new: OptaxState) -> OptaxState:
+        """`new`, or a failure at the `old` point if that is not finite. A NaN gradient is left to
+        the optimiser, which may mend it; if not, the next point shows it."""
+        flat = FlatProblem(problem, old.x)
+        finite, optimality = finite_and_optimality(flat, _free(new), new.value, new.gradient)
+        status = failure(new.value, finite)
+        new = replace(new, optimality=optimality, num_iterations=old.num_iterations + finite)
+        names = ("x", "free", "value", "aux", "optimality", "model_state")
+        kept = {name: select(finite, getattr(new, name), getattr(old, name)) for name in names}
+        return replace(new, **kept, status=status)
 
     def _updated(
         self, flat: FlatProblem, sampler: BatchSampler, state: OptaxState
@@ -242,11 +281,11 @@ class Optax(IterativeSolver, HasOptimizer, HasMultipliers):
 
         # Optax's line searches refuse any keyword of `update` that `value_fn` does not name.
         def value_fn(z: PyTree, obj_fn: Any = None, grad_fn: Any = None) -> jax.Array:
-            x = flat.reparametrisation.natural(_within(flat, _like(z, _free(state))))
+            x = flat.reparametrisation.natural(_within(flat, typed_like(z, _free(state))))
             return sampler.measure(lambda term: term(x)[0], seed, state.num_steps)
 
         def grad_fn(z: PyTree, _: Any = None) -> PyTree:
-            z = _within(flat, _like(z, _free(state)))
+            z = _within(flat, typed_like(z, _free(state)))
             found = sampler.measure(lambda t: flat.tree_gradient(t, z)[0], seed, state.num_steps)
             return widened(found)
 
@@ -258,7 +297,7 @@ class Optax(IterativeSolver, HasOptimizer, HasMultipliers):
                 gradient, state.optimizer_state, weights, **keywords_for(update, offer)
             )
         weights = _within(flat, optax.apply_updates(weights, updates))
-        return weights, _like(optimizer_state, state.optimizer_state)
+        return weights, typed_like(optimizer_state, state.optimizer_state)
 
     def _judge(
         self, flat: FlatProblem, sampler: BatchSampler, state: OptaxState, before: PyTree
@@ -304,14 +343,13 @@ class Optax(IterativeSolver, HasOptimizer, HasMultipliers):
         return replace(state, value=value, aux=aux, optimality=optimality, num_evals=evals)
 
     def stopped(self, problem: FunctionProblem, state: OptaxState) -> OptaxState:
-        if _measures_elsewhere(sampler := BatchSampler(problem, self.batch_size), state):
-            state = self._on_all_data(
-                FlatProblem(problem, state.x), sampler, state, jnp.array(True)
-            )
+        flat, sampler = self._views(problem, state)
+        if _measures_elsewhere(sampler, state):
+            state = self._on_all_data(flat, sampler, state, jnp.array(True))
         return super().stopped(problem, state)
 
     def multipliers(self, problem: FunctionProblem, state: OptaxState) -> Multipliers:
-        flat = FlatProblem(problem, state.x)
+        flat, _ = self._views(problem, state)
         if flat.problem.bounds is None:
             return Multipliers()
         z = flat.view.ravel(_free(state))
@@ -345,19 +383,6 @@ def _within(flat: FlatProblem, z: PyTree) -> PyTree:
         vector < box.lower, box.lower, jnp.where(vector > box.upper, box.upper, vector)
     )
     return view.unravel(inside)
-
-
-def _strongly_typed(leaf: Any) -> jax.Array:
-    return _typed_like(leaf, jnp.asarray(leaf))
-
-
-def _like(tree: PyTree, model: PyTree) -> PyTree:
-    return jax.tree.map(_typed_like, tree, model)
-
-
-def _typed_like(leaf: Any, model: jax.Array) -> jax.Array:
-    """Undo the promotion that a float64 hyperparameter or value causes in a float32 run."""
-    return leaf if is_key(leaf) else jnp.asarray(leaf).astype(model.dtype)
 
 
 def _bowl(x: PyTree) -> jax.Array:

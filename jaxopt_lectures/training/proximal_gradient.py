@@ -1,20 +1,27 @@
 """The accelerated proximal gradient method."""
 
 from dataclasses import KW_ONLY
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
+from jaxopt_lectures.core.abilities import WarmStart
+from jaxopt_lectures.core.flat import as_start
+from jaxopt_lectures.core.options import check_scalars
+from jaxopt_lectures.core.problem import Multipliers
 from jaxopt_lectures.linalg.products import dot
 from jaxopt_lectures.problems.flat_problem import FlatProblem
-from jaxopt_lectures.pytrees.records import record, spec
+from jaxopt_lectures.problems.function_problem import FunctionProblem, check_function_problem
+from jaxopt_lectures.problems.nonsmooth.composite import Composite
+from jaxopt_lectures.pytrees.records import PyTree, record, spec
 from jaxopt_lectures.pytrees.trees import select
 from jaxopt_lectures.smooth.descent import DescentSolver
 from jaxopt_lectures.smooth.geometry import Iterate, Move, Precision, SearchDirection
 from jaxopt_lectures.smooth.quasi_newton.pairs import CurvaturePairs
 from jaxopt_lectures.smooth.steps.backtracking import BacktrackingSearch
 from jaxopt_lectures.smooth.steps.rule import StepRule
+from jaxopt_lectures.training import fista
 
 _GROWTH = 1.05  # The most that the step size grows in an iteration.
 _STABLE_ZEROS = 5  # Iterations with the same zeros after which quasi-Newton steps take over.
@@ -55,12 +62,39 @@ class ProximalGradient(DescentSolver):
     falling. The momentum restarts when it points uphill or a step was shortened. Each variable has
     a step size of its own, and while the zeros stay the same the other variables take L-BFGS
     steps. Without these two, correlated or badly scaled data would take many times the steps.
+
+    It treats the penalties `L1` and `ElasticNet` as such priors. With any other `penalty` it is
+    plain FISTA with restarts and one adaptive step size.
     """
 
     _: KW_ONLY
     max_steps: int = 100_000
 
     _takes_kinks: ClassVar[bool] = True
+
+    def _check(self, problem: Any) -> None:
+        check_function_problem(problem, takes_models=True, takes_penalty=True)
+
+    def init(self, problem: FunctionProblem, x0: PyTree, key: jax.Array | None = None) -> Any:
+        self._check(problem)
+        if not _has_penalty(problem := _simplified(problem, x0)):
+            return super().init(problem, x0, key)
+        check_scalars("solver", self)
+        composite = Composite(problem, x0 := as_start(x0))
+        self._check_flat_problem(composite.smooth)
+        return fista.first_state(self, composite, x0)
+
+    def advance(self, problem: FunctionProblem, state: Any) -> Any:
+        if not _has_penalty(problem := _simplified(problem, state.x)):
+            return super().advance(problem, state)
+        return fista.next_state(self, Composite(problem, state.x), state)
+
+    def warmed(self, problem: FunctionProblem, state: Any, previous: WarmStart) -> Any:
+        return super().warmed(_simplified(problem, state.x), state, previous)
+
+    def multipliers(self, problem: FunctionProblem, state: Any) -> Multipliers:
+        problem = _simplified(problem, state.x)
+        return Multipliers() if _has_penalty(problem) else super().multipliers(problem, state)
 
     @property
     def _rule(self) -> StepRule:
@@ -107,6 +141,14 @@ class ProximalGradient(DescentSolver):
             momentum=momentum, scales=scales, pairs=pairs, same_zeros_count=same_zeros_count
         )
         return SearchDirection(direction=direction, memory=memory)
+
+
+def _has_penalty(problem: Any) -> bool:
+    return getattr(problem, "penalty", None) is not None
+
+
+def _simplified(problem: FunctionProblem, x: PyTree) -> FunctionProblem:
+    return problem._with_penalty_as_prior(x) if _has_penalty(problem) else problem
 
 
 def _accelerate(

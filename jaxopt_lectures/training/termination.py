@@ -1,17 +1,21 @@
-"""When a run of an optax optimiser ends. It works on pytrees, and never searches."""
+"""When a run ends that never searches along a line: of an optax optimiser, or with a `penalty`."""
 
 import functools
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxopt_lectures.core import tolerances
 from jaxopt_lectures.core.probe import probe_offset, uphill
-from jaxopt_lectures.core.solver import State
+from jaxopt_lectures.core.solver import Method, State
 from jaxopt_lectures.core.status import Status, first_that_holds
+from jaxopt_lectures.linalg.products import max_norm, or_one, uneven_signs
 from jaxopt_lectures.problems.flat_problem import FlatProblem
+from jaxopt_lectures.problems.nonsmooth.composite import Composite
 from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.pytrees.trees import when
 from jaxopt_lectures.smooth.geometry import Precision
@@ -20,6 +24,8 @@ from jaxopt_lectures.smooth.termination.status import is_stationary
 from jaxopt_lectures.smooth.transformed_sets import feasible_set_of
 
 _PROBE_EVERY = 8  # Steps. An optimiser may stand still for long, as at the end of a schedule.
+_PATIENCE = 100  # Proximal steps without progress, or a quarter of the run if that is more.
+_CURVATURE_PROBES = 3
 
 
 def finite_and_optimality(
@@ -99,3 +105,57 @@ def status_after_update(
         (converged, Status.CONVERGED),
         (state.num_steps >= budget, Status.FINISHED if is_planned else Status.MAX_STEPS),
     )
+
+
+def first_proximal_status(method: Method, failed: jax.Array) -> jax.Array:
+    return first_that_holds(
+        (failed != Status.RUNNING.value, failed), (method.max_steps == 0, Status.MAX_STEPS)
+    )
+
+
+def proximal_verdict(
+    method: Method,
+    composite: Composite,
+    state: Any,
+    subgradient: jax.Array,
+    *,
+    accepted: jax.Array,
+    is_lost: jax.Array,
+    last_value: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """The status after a proximal step whose trial had `last_value`, and the probes spent on it.
+
+    A step that `is_lost` in rounding proves little, since the step size may be far too small for
+    some variable. So each entry of the `subgradient`, with what rounding may hide of it, must also
+    be small beside the terms of that entry of the gradient.
+    """
+    x, t, eps = composite.view.ravel(state.x), state.step_size, composite.view.eps
+    hidden, waited = eps * jnp.abs(x) / t, state.num_steps - state.improved_at
+    patience = jnp.maximum(_PATIENCE, state.num_steps // 4)
+    is_due = accepted & (is_lost | (waited >= _PATIENCE // 4))
+
+    def is_stationary() -> jax.Array:
+        sizes = jnp.abs(x) + tolerances.NO_MOVE(eps) * or_one(max_norm(x))
+
+        def change(which: jax.Array) -> jax.Array:
+            offset = probe_offset(uneven_signs(x, which), sizes, eps)
+            probed = composite.smooth.gradient(composite.smooth.limits.clip(x + offset))
+            return jnp.nan_to_num(jnp.abs(probed - state.gradient), posinf=0)
+
+        changes = jnp.max(lax.map(change, jnp.arange(_CURVATURE_PROBES)), axis=0)
+        allowed = 16 * (changes + tolerances.HALF_THE_DIGITS(eps) * jnp.abs(state.gradient))
+        return jnp.all((jnp.abs(subgradient) + hidden <= allowed) | (allowed == 0))
+
+    converged = when(is_due, is_stationary, jnp.array(False))
+    if method.tol is not None:
+        converged |= state.optimality + max_norm(hidden) <= method.tol
+        converged &= state.optimality <= method.tol
+    is_stuck = waited >= patience
+    status = first_that_holds(
+        ((last_value == -jnp.inf) | (max_norm(x) > state.divergence_limit), Status.UNBOUNDED),
+        (converged, Status.CONVERGED),
+        (is_stuck & ~jnp.isfinite(last_value), Status.NOT_FINITE),
+        (is_stuck, Status.STALLED),
+        (state.num_steps >= method.max_steps, Status.MAX_STEPS),
+    )
+    return status, is_due * jnp.int32(_CURVATURE_PROBES)

@@ -33,6 +33,7 @@ from jaxopt_lectures.compiler.lowering.interpreter import (
 )
 from jaxopt_lectures.compiler.lowering.views import view
 from jaxopt_lectures.tracing.quirks import open_jaxpr, scan_counts
+from jaxopt_lectures.tracing.rewriting import runs_at_most_once, while_operands
 
 _MOST_UNROLLED = 160  # Equations in all the iterations of a scan that is written out.
 
@@ -161,21 +162,6 @@ def _repeat(
             results.set_results(values)
         carried.assign(step(values))
     return results.read()
-
-
-def while_operands(xs: Sequence[Any], cond_nconsts: int, body_nconsts: int) -> tuple[Any, Any, Any]:
-    """The constants of the test, those of the body, and the start."""
-    first = cond_nconsts + body_nconsts
-    return list(xs[:cond_nconsts]), list(xs[cond_nconsts:first]), list(xs[first:])
-
-
-def runs_at_most_once(cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, **_: Any) -> bool:
-    """Whether a `while` tests a carried flag that its body sets to False."""
-    test, body = open_jaxpr(cond_jaxpr)[0], open_jaxpr(body_jaxpr)[0]
-    return any(
-        var is test.outvars[0] and isinstance(new, Literal) and not new.val
-        for var, new in zip(test.invars[cond_nconsts:], body.outvars, strict=True)
-    )
 
 
 @rule("while")

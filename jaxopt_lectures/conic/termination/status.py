@@ -26,6 +26,7 @@ from jaxopt_lectures.pytrees.trees import select
 _SOLUTION = (tolerances.SOLUTION_GOAL, 2)
 _CERTIFICATE = (tolerances.CERTIFICATE_GOAL, 8)
 _NEAR = 1e-4  # An error at which most slacks and multipliers are clearly zero, or clearly not.
+_LARGEST_WARM = 1e3  # Of a scaled x or z from a warm start. The rounding of more could hide errors.
 _PATIENCE = 30  # Steps without progress toward any proof, after which a run is stuck.
 
 
@@ -103,6 +104,20 @@ def with_polished(
     stalls = ~is_running(state) & (miss > tolerances.ACCEPTABLE_ERROR(eps_of(error)))
     unpolished = replace(state, status=jnp.where(stalls, Status.STALLED.value, state.status))
     return select(is_better, replace(state, solution=solution, status=status), unpolished)
+
+
+def with_warm_solution(
+    method: Method, scaled: StandardForm, state: InteriorPointState, point: Candidate
+) -> InteriorPointState:
+    """The first `state`, ended at this `point` if that is a solution."""
+    residuals = residuals_of(scaled, point)
+    error = residuals.largest
+    goal = tolerances.SOLUTION_GOAL(eps_of(error)) if method.tol is None else method.tol
+    is_moderate = jnp.maximum(max_norm(point.x), max_norm(point.z)) <= _LARGEST_WARM
+    may_end = is_running(state) | (state.status == Status.MAX_STEPS.value)
+    solution = replace(state.solution, point=(point.x, point.z, residuals), error=error)
+    solved = replace(state, solution=solution, status=jnp.int32(Status.CONVERGED))
+    return select(may_end & is_moderate & (error <= goal), solved, state)
 
 
 def _suffices(best: BestEvidence, rule: tuple[Tolerance, int], stuck: jax.Array) -> jax.Array:

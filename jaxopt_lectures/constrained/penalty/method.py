@@ -11,6 +11,7 @@ from jax import lax
 from jaxopt_lectures.constrained.common import (
     InfeasibilityEvidence,
     check_problem_and_options,
+    warm_multipliers,
 )
 from jaxopt_lectures.constrained.penalty.outer_iteration import InnerProgress, OuterIteration
 from jaxopt_lectures.constrained.penalty.refinement import Refinement, refined
@@ -24,7 +25,7 @@ from jaxopt_lectures.constrained.penalty.termination import (
     is_trapped,
 )
 from jaxopt_lectures.core import tolerances
-from jaxopt_lectures.core.abilities import HasMultipliers
+from jaxopt_lectures.core.abilities import HasMultipliers, HasWarmStart, WarmStart
 from jaxopt_lectures.core.flat import as_start
 from jaxopt_lectures.core.problem import Multipliers, Solution
 from jaxopt_lectures.core.solver import Method, is_running
@@ -44,7 +45,7 @@ _FIRST_PENALTY, _RESTART_PENALTY = 10.0, 1e4  # A run goes back to the latter af
 
 
 @spec
-class PenaltyMethod(Method, HasMultipliers):
+class PenaltyMethod(Method, HasMultipliers, HasWarmStart):
     """A step is one of the `inner` solver, and may begin a new outer iteration."""
 
     inner: DescentSolver | None = None
@@ -108,6 +109,25 @@ class PenaltyMethod(Method, HasMultipliers):
             largest_c=jnp.abs(now.c),
             divergence_limit=tolerances.divergence_limit(x, flat.view.eps),
             infeasibility=InfeasibilityEvidence.at_start(jnp.max(now.violations)),
+        )
+
+    def warmed(
+        self, problem: FunctionProblem, state: PenaltyState, previous: WarmStart
+    ) -> PenaltyState:
+        multipliers = warm_multipliers(problem, state.x, previous)
+        if multipliers is None or not self._updates_multipliers:
+            return state
+        flat, constraints = FlatProblem(problem, state.x), Constraints(problem, state.x)
+        outer = replace(state.outer, multipliers=multipliers)
+        inner = self._inner(flat).init(outer.problem(problem), state.x)
+        now = InnerProgress(flat, constraints, outer, inner)
+        return replace(
+            state,
+            status=self._termination.first_status(now),
+            optimality=now.optimality,
+            num_evals=state.num_evals + inner.num_evals,
+            inner=inner,
+            outer=replace(outer, first_gradient=inner.optimality, error=now.error),
         )
 
     def advance(self, problem: FunctionProblem, state: PenaltyState) -> PenaltyState:

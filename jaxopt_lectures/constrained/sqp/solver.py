@@ -7,7 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.conic.size import check_size
-from jaxopt_lectures.constrained.common import InfeasibilityEvidence, check_problem_and_options
+from jaxopt_lectures.constrained.common import (
+    InfeasibilityEvidence,
+    check_problem_and_options,
+    warm_multipliers,
+)
 from jaxopt_lectures.constrained.sqp.active_set import solve_subproblem
 from jaxopt_lectures.constrained.sqp.errors import Errors
 from jaxopt_lectures.constrained.sqp.history import SQPHistory
@@ -25,7 +29,7 @@ from jaxopt_lectures.constrained.sqp.state import SQPState
 from jaxopt_lectures.constrained.sqp.subproblem import QPStep, least_squares_multipliers
 from jaxopt_lectures.constrained.sqp.termination import SQPTermination
 from jaxopt_lectures.core import tolerances
-from jaxopt_lectures.core.abilities import HasMultipliers
+from jaxopt_lectures.core.abilities import HasMultipliers, HasWarmStart, WarmStart
 from jaxopt_lectures.core.flat import as_start
 from jaxopt_lectures.core.options import check_choice
 from jaxopt_lectures.core.problem import Multipliers
@@ -33,7 +37,7 @@ from jaxopt_lectures.core.solver import Method
 from jaxopt_lectures.linalg.products import max_norm, or_one
 from jaxopt_lectures.problems.function_problem import FunctionProblem
 from jaxopt_lectures.pytrees.records import PyTree, spec
-from jaxopt_lectures.pytrees.trees import select, when
+from jaxopt_lectures.pytrees.trees import are_alike, select, when
 from jaxopt_lectures.smooth.transformed_sets import multipliers_at
 
 _ELASTIC_WEIGHT = 1e3  # Of the violation, in the model's units, at first.
@@ -42,7 +46,7 @@ _SHORT = 1e-3  # After a step this short, the last Hessian still describes the f
 
 
 @spec
-class SQP(Method, HasMultipliers):
+class SQP(Method, HasMultipliers, HasWarmStart):
     """Each step minimises a quadratic model under the linearised constraints, and searches there.
 
     Nocedal and Wright (2006), algorithm 18.3. Its algebra is dense, and grows as n³.
@@ -87,6 +91,20 @@ class SQP(Method, HasMultipliers):
             perturbs=jnp.array(False),
             saddles=zero,
         )
+
+    def warmed(self, problem: FunctionProblem, state: SQPState, previous: WarmStart) -> SQPState:
+        """With the multipliers, the active set that they imply, and any estimate of the Hessian."""
+        if (multipliers := warm_multipliers(problem, state.x, previous)) is None:
+            return state
+        box, x, history = NonlinearProgram(problem, state.x).box, state.here.x, state.history
+        sides = jnp.where(x <= box.lower, -1, x >= box.upper).astype(history.active.sides.dtype)
+        active = replace(history.active, rows=history.active.rows | (multipliers > 0), sides=sides)
+        history = replace(history, multipliers=multipliers, active=active)
+        if isinstance(previous.state, SQPState):
+            old = previous.state.history.bfgs_hessian
+            if old is not None and are_alike(old, history.bfgs_hessian):
+                history = replace(history, bfgs_hessian=old)
+        return select(previous.is_usable, replace(state, history=history), state)
 
     def advance(self, problem: FunctionProblem, state: SQPState) -> SQPState:
         """Line-search SQP: Nocedal and Wright (2006), algorithm 18.3."""

@@ -17,16 +17,24 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxopt_lectures.compiler.kernels import Request
 from jaxopt_lectures.core.batch import Batch
-from jaxopt_lectures.core.each import Each, varying
-from jaxopt_lectures.core.problem import Problem, Solution
+from jaxopt_lectures.core.each import Each, is_each, varying
+from jaxopt_lectures.core.options import store_count, store_number
+from jaxopt_lectures.core.problem import Conditions, Problem, Solution
 from jaxopt_lectures.core.result import Result
 from jaxopt_lectures.core.settings import with_standard_settings
 from jaxopt_lectures.core.status import Status
 from jaxopt_lectures.drivers.engines import call_once, if_possible
 from jaxopt_lectures.drivers.lanes import map_each
-from jaxopt_lectures.linalg.operators import solve_general, solve_indefinite, solve_symmetric
-from jaxopt_lectures.pytrees.records import PyTree
-from jaxopt_lectures.pytrees.trees import is_float, is_traced
+from jaxopt_lectures.linalg.operators import (
+    Operator,
+    estimate_solution,
+    solve_general,
+    solve_indefinite,
+    solve_regular,
+    solve_symmetric,
+)
+from jaxopt_lectures.pytrees.records import PyTree, Scalar, spec
+from jaxopt_lectures.pytrees.trees import constant, is_float, is_traced
 from jaxopt_lectures.tracing.linear_map import linear_map
 
 R = TypeVar("R", bound=Result)
@@ -34,18 +42,63 @@ R = TypeVar("R", bound=Result)
 _NO_SOLUTION = (Status.NOT_FINITE, Status.UNBOUNDED, Status.INFEASIBLE, Status.NOT_CONVEX)
 
 
-def differentiable(problem: Problem, result: R, request: Request | None) -> R:
+@spec
+class Implicit:
+    """Differentiate the solution by the implicit function theorem, whatever steps led to it.
+
+    Attributes:
+        max_steps: The most products with the Hessian or Jacobian that the linear solve may take.
+            It then gives its estimate, where otherwise one that fails gives NaN.
+        damping: Added to that matrix's diagonal, as if a proximal term held x where it is.
+    """
+
+    max_steps: int | None = None
+    damping: Scalar = 0.0
+
+    def __post_init__(self) -> None:
+        if self.max_steps is not None:
+            store_count(self, "max_steps", 1)
+        store_number(self, "damping", 0, low_allowed=True)
+        if is_each(self.damping) or np.ndim(self.damping):
+            raise ValueError("`damping` must be one number, which all the solves of a batch share.")
+
+    def _solve(self, conditions: Conditions, jacobian: Operator, rhs: jax.Array) -> jax.Array:
+        is_equality = conditions.is_equality
+        is_variable = np.arange(rhs.size) < rhs.size - (
+            0 if is_equality is None else is_equality.size
+        )
+        damping = jnp.asarray(constant(self.damping), rhs.dtype) * is_variable
+
+        def damped(v: jax.Array) -> jax.Array:
+            return jacobian(v) + damping * v
+
+        if self.max_steps is not None:
+            return estimate_solution(damped, rhs, self.max_steps, conditions.is_symmetric)
+        if conditions.is_regular:
+            return solve_regular(damped, rhs, conditions.is_near_identity)
+        if not conditions.is_symmetric:
+            return solve_general(damped, rhs)
+        if is_equality is not None:
+            return solve_indefinite(damped, rhs, is_equality, conditions.is_equilibrated)
+        return solve_symmetric(damped, rhs, conditions.basis())
+
+
+def differentiable(problem: Problem, result: R, rule: Implicit, request: Request | None) -> R:
     """`result`, which has no derivatives yet, with those that `problem` implies."""
     if not is_traced(problem):
         return result
     solved = functools.reduce(jnp.logical_and, [result.status != s.value for s in _NO_SOLUTION])
     found = Solution(x=result.x, value=result.value, aux=result.aux, multipliers=result.multipliers)
-    return replace(result, **vars(implied(problem, found, solved, if_possible(request))))
+    return replace(result, **vars(implied(problem, found, solved, rule, if_possible(request))))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(4,))
 def implied(
-    problem: Problem, solution: Solution, solved: jax.Array, request: Request | None = None
+    problem: Problem,
+    solution: Solution,
+    solved: jax.Array,
+    rule: Implicit,
+    request: Request | None = None,
 ) -> Solution:
     """`solution` as a function of `problem`; constant where not `solved`, which may be a batch."""
     return solution
@@ -55,16 +108,16 @@ def implied(
 def _implied_jvp(
     request: Request | None, primals: tuple[Any, ...], tangents: tuple[Any, ...]
 ) -> tuple[Solution, Solution]:
-    problem, _, solved = primals
+    problem, _, solved, rule = primals
     solution = implied(*primals, request)
     # Only what really changes takes part: a zero times an infinite slope would be NaN.
     changes = [None if isinstance(t, SymbolicZero) else t for t in jax.tree.leaves(tangents[0])]
     if solved.ndim:
         changes = [Each(c) if own else c for c, own in zip(changes, varying(problem), strict=True)]
-        batch = Batch.of((problem, changes, Each(solution), Each(solved)))
+        batch = Batch.of((problem, changes, Each(solution), Each(solved), rule))
         found = iter(map_each(batch, None, _propagate, request))
     else:
-        found = iter(call_once(_propagate, (problem, changes, solution, solved), request))
+        found = iter(call_once(_propagate, (problem, changes, solution, solved, rule), request))
     return solution, jax.tree.map(
         lambda leaf: next(found) if is_float(leaf) else np.zeros(leaf.shape, jax.dtypes.float0),
         solution,
@@ -75,11 +128,11 @@ implied.defjvp(_implied_jvp, symbolic_zeros=True)
 
 
 @jax.jit
-def _propagate(inputs: tuple[Problem, list[Any], Solution, jax.Array]) -> list[jax.Array]:
+def _propagate(inputs: tuple[Problem, list[Any], Solution, jax.Array, Implicit]) -> list[jax.Array]:
     """The changes of one solution's float leaves, given those of the problem's leaves."""
-    problem, changes, solution, solved = inputs
+    problem, changes, solution, solved, rule = inputs
     # These masks keep a failed solve's NaN from its neighbours, in derivatives of any order.
-    problem, solution = _constant_unless(solved, (problem, solution))
+    problem, solution = constant_unless(solved, (problem, solution))
     leaves, structure = jax.tree.flatten(problem)
     theta = [None if c is None else leaf for leaf, c in zip(leaves, changes, strict=True)]
     dtheta = jax.tree.map(lambda change: jnp.where(solved, change, 0), changes)
@@ -91,13 +144,7 @@ def _propagate(inputs: tuple[Problem, list[Any], Solution, jax.Array]) -> list[j
     here = conditions(theta)
     z = here.unknowns
     pushed = linear_map(lambda theta: conditions(theta).residual(z), theta)(dtheta)
-    jacobian = linear_map(here.residual, z)
-    if not here.is_symmetric:
-        dz = -solve_general(jacobian, pushed)
-    elif here.is_equality is not None:
-        dz = -solve_indefinite(jacobian, pushed, here.is_equality, here.is_equilibrated)
-    else:
-        dz = -solve_symmetric(jacobian, pushed, here.basis())
+    dz = -rule._solve(here, linear_map(here.residual, z), pushed)
 
     def all_but_value(theta: list[Any], z: jax.Array) -> Solution:
         found = replace(conditions(theta).solution(z), value=jnp.zeros_like(solution.value))
@@ -109,7 +156,7 @@ def _propagate(inputs: tuple[Problem, list[Any], Solution, jax.Array]) -> list[j
     return [jnp.where(solved, change, 0) for change in jax.tree.leaves(replace(moved, value=value))]
 
 
-def _constant_unless(condition: jax.Array, tree: PyTree) -> PyTree:
+def constant_unless(condition: jax.Array, tree: PyTree) -> PyTree:
     return jax.tree.map(
         lambda leaf: (
             jnp.where(condition, leaf, lax.stop_gradient(leaf)) if is_float(leaf) else leaf

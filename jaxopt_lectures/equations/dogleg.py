@@ -1,0 +1,245 @@
+"""Powell's hybrid method."""
+
+from dataclasses import KW_ONLY, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_lectures.core import tolerances
+from jaxopt_lectures.core.flat import FlatView, as_start
+from jaxopt_lectures.core.options import check_dense_size, check_scalars
+from jaxopt_lectures.core.solver import Method, State
+from jaxopt_lectures.equations.linearisation import FlatSystem, SystemPoint
+from jaxopt_lectures.equations.problems import Equations, FixedPoint, SquareSystem, check_system
+from jaxopt_lectures.equations.termination import (
+    is_root,
+    is_underflowing,
+    noise_shown,
+    resolution,
+    status_of,
+    typical_size,
+)
+from jaxopt_lectures.equations.watchdog import Watchdog
+from jaxopt_lectures.linalg.products import dot, matvec, max_norm, norm, or_one, vecmat
+from jaxopt_lectures.pytrees.records import PyTree, record, spec
+from jaxopt_lectures.pytrees.trees import select, when
+
+_LARGEST_DENSE = 1024
+_FIRST_RADIUS = 100  # Times the scaled size of x, as in MINPACK.
+_ACCEPTABLE, _POOR, _GOOD = 1e-4, 0.1, 0.5  # Ratios of the actual to the predicted decrease.
+
+
+@record
+class NewtonModel:
+    """What the Jacobian at a point implies.
+
+    Attributes:
+        rounding: How far rounding x may change each equation.
+        terms: How far each may change if every variable does by its own size, plus one.
+    """
+
+    step: jax.Array
+    rounding: jax.Array
+    terms: jax.Array
+
+
+@record
+class DoglegState(State):
+    """`x` is the root, or else the best point so far. The run itself stands `here`.
+
+    Attributes:
+        units, radius: The trust region is ‖`units`·p‖ ≤ `radius`.
+        noise: What the last trials have shown of each equation's rounding error.
+        first_f: The sizes of the residuals at the start.
+    """
+
+    here: SystemPoint
+    model: NewtonModel
+    units: jax.Array
+    radius: jax.Array
+    noise: jax.Array
+    first_f: jax.Array
+    typical: jax.Array
+    watchdog: Watchdog
+
+
+@spec
+class Dogleg(Method):
+    """Solves `Equations` or a `FixedPoint` by Newton's method within a trust region on ‖f‖.
+
+    A step follows the path from the Cauchy point to Newton's (Powell, 1970; Nocedal and Wright,
+    2006, section 11.2), in the column scaling of Moré (1978), and is projected onto the bounds.
+    Where ‖f‖ all but stops falling, full Newton steps lead out of its valley.
+
+    Attributes:
+        matrix_free: Find Newton's step by GMRES on products with J, in place of an LU
+            factorisation. None does so past 1,024 variables.
+    """
+
+    _: KW_ONLY
+    matrix_free: bool | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.matrix_free, bool | None):
+            raise TypeError(f"`matrix_free` must be True, False or None, got {self.matrix_free!r}.")
+
+    def _system(self, problem: SquareSystem, x: PyTree) -> FlatSystem:
+        is_large = FlatView(x).size > _LARGEST_DENSE
+        return FlatSystem(problem, x, is_large if self.matrix_free is None else self.matrix_free)
+
+    def init(self, problem: Any, x0: PyTree, key: jax.Array | None = None) -> DoglegState:
+        check_system(self, problem, Equations, FixedPoint)
+        check_scalars("solver", self)
+        system = self._system(problem, x0 := as_start(x0))
+        x = system.limits.clip(system.view.ravel(x0))
+        if self.matrix_free is False:
+            check_dense_size("Dogleg", x, instead="matrix_free=True")
+        here, typical, zero = system.at(x), typical_size(x), jnp.int32(0)
+        status = status_of(
+            self,
+            max_norm(here.f),
+            zero,
+            is_solution=max_norm(here.f) == 0,
+            not_finite=~here.is_finite,
+            is_infeasible=system.limits.is_empty,
+        )
+        return DoglegState(
+            **_published(system, here),
+            status=status,
+            num_steps=zero,
+            num_iterations=zero,
+            num_evals=zero + 1,
+            here=here,
+            model=_model_at(system, here, typical),
+            units=jnp.zeros_like(x),
+            radius=jnp.zeros((), x.dtype),
+            noise=jnp.zeros_like(x),
+            first_f=jnp.abs(here.f),
+            typical=typical,
+            watchdog=Watchdog.at_start(norm(here.f)),
+        )
+
+    def advance(self, problem: SquareSystem, state: DoglegState) -> DoglegState:
+        system, here, watchdog = self._system(problem, state.x), state.here, state.watchdog
+        sizes, eps = jnp.abs(here.x) + state.typical, system.view.eps
+
+        # Try the dogleg step, unless the watchdog has another.
+        units = jnp.maximum(state.units, system.column_norms(here))
+        first = _FIRST_RADIUS * norm(or_one(units) * sizes)
+        radius = jnp.where(state.radius > 0, state.radius, first)
+        step = _dogleg_step(system, here, state.model.step, or_one(units), radius)
+        forced = watchdog.target(
+            system.limits, here.x, state.model.step, sizes, system.view.ravel(state.x)
+        )
+        tried = system.at(jnp.where(watchdog.is_active, forced, system.limits.clip(here.x + step)))
+
+        # Compare the fall of ‖f‖² with the linear model's, and resize the trust region.
+        move = tried.x - here.x
+        slopes = system.times(here)(move), system.times(tried)(move)
+        has_underflowed = jnp.all((tried.f == 0) & (slopes[1] == 0))
+        is_finite = tried.is_finite & ~has_underflowed
+        predicted = _fall(here.f, slopes[0])
+        ratio = jnp.where(
+            is_finite & (predicted > 0), _fall(here.f, tried.f - here.f) / predicted, 0
+        )
+        accepted = jnp.where(watchdog.is_active, is_finite, ratio > _ACCEPTABLE)
+        length = norm(or_one(units) * step)
+        radius = jnp.where(ratio >= _GOOD, jnp.maximum(radius, 2 * length), radius)
+        radius = jnp.where(ratio >= _POOR, radius, jnp.fmin(radius, length) / 2)
+
+        # Move, and find Newton's step there.
+        here = select(accepted, tried, here)
+        model = when(accepted, lambda: _model_at(system, here, state.typical), state.model)
+
+        # Test for a root.
+        is_short = max_norm(move / (jnp.abs(here.x) + 1)) <= tolerances.NO_MOVE(eps)
+        noise = jnp.where(is_finite & is_short, noise_shown(tried.f - state.here.f, *slopes), 0)
+        noise = jnp.maximum(noise, jnp.where(accepted & ~is_short, 0, state.noise))
+        is_solution = is_root(here.f, model.rounding, noise, model.terms + state.first_f, eps)
+        is_fading = is_underflowing(here.f)
+        is_solution |= is_fading & (max_norm(model.step / sizes) <= tolerances.HALF_THE_DIGITS(eps))
+        is_lost = ~jnp.any(jnp.abs(step) > resolution(here.x, state.typical, eps) / 2)
+        new_watchdog, gives_up = watchdog.after(norm(here.f), is_lost, is_finite)
+
+        is_best = (norm(here.f) < watchdog.least_norm) | (is_solution & (self.tol is None))
+        if self.tol is not None:
+            is_best |= max_norm(here.f) <= self.tol
+        last = {name: getattr(state, name) for name in ("x", "value", "aux", "optimality")}
+        best = select(is_best, _published(system, here), last)
+        is_stuck = gives_up | is_fading | (is_solution & ~accepted)
+        steps = state.num_steps + 1
+        return replace(
+            state,
+            **best,
+            status=status_of(
+                self, best["optimality"], steps, is_solution=is_solution, is_stuck=is_stuck
+            ),
+            num_steps=steps,
+            num_iterations=state.num_iterations + accepted,
+            num_evals=state.num_evals + 1,
+            here=here,
+            model=model,
+            units=jnp.where(watchdog.is_active, 0, units),
+            radius=jnp.where(watchdog.is_active, 0, radius),
+            noise=noise,
+            watchdog=new_watchdog,
+        )
+
+
+def _published(system: FlatSystem, point: SystemPoint) -> dict[str, Any]:
+    return {
+        "x": system.view.unravel(point.x),
+        "value": dot(point.f, point.f) / 2,
+        "aux": point.aux,
+        "optimality": max_norm(point.f),
+    }
+
+
+def _model_at(system: FlatSystem, point: SystemPoint, typical: jax.Array) -> NewtonModel:
+    return NewtonModel(
+        step=system.newton_step(point),
+        rounding=system.changes(point, resolution(point.x, typical, system.view.eps)),
+        terms=system.changes(point, jnp.abs(point.x) + 1),
+    )
+
+
+def _fall(f: jax.Array, change: jax.Array) -> jax.Array:
+    """That of ½‖f‖² under this `change`, in units that keep the squares in range."""
+    size = or_one(max_norm(f))
+    return -dot(change / size, (f + change / 2) / size)
+
+
+def _dogleg_step(
+    system: FlatSystem, here: SystemPoint, newton: jax.Array, units: jax.Array, radius: jax.Array
+) -> jax.Array:
+    """Where the dogleg path leaves the trust region. Without J it is a straight line."""
+    far = units * newton / radius
+    far = jnp.where(jnp.all(jnp.isfinite(far)), far, 0)
+    if (jacobian := here.jacobian) is None:
+        return radius * far / jnp.maximum(norm(far), 1) / units
+
+    # The Cauchy point is the model's lowest along the steepest descent that the bounds allow.
+    size = or_one(max_norm(here.f))
+    descent = -vecmat(here.f / size, jacobian) / units
+    descent = jnp.where(system.limits.blocks(here.x, descent), 0, descent)
+    direction = descent / or_one(norm(descent))
+    stretch = or_one(norm(matvec(jacobian, direction / units)))
+    near = jnp.minimum(norm(descent) / stretch / stretch * (size / radius), 1) * direction
+
+    # Go on toward Newton's point, as far as the unit ball allows.
+    onward = (far - near) / or_one(norm(far - near))
+    along = dot(near, onward)
+    room = jnp.sqrt(jnp.maximum(along**2 + 1 - dot(near, near), 0)) - along
+    step = jnp.where(norm(far) <= 1, newton, radius * (near + room * onward) / units)
+    cauchy = radius * near / units
+    step = jnp.where(jnp.any(far != 0), step, cauchy)
+    if not system.has_bounds:
+        return step
+
+    # Projection may spoil it: Bellavia, Macconi and Pieraccini (2012).
+    def fall_along(step: jax.Array) -> jax.Array:
+        return _fall(here.f, matvec(jacobian, system.limits.clip(here.x + step) - here.x))
+
+    return jnp.where(fall_along(step) >= _POOR * fall_along(cauchy), step, cauchy)

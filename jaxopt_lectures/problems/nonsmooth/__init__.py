@@ -1,0 +1,1 @@
+"""Kinks and penalties: what is known by a proximal operator."""
