@@ -10,6 +10,8 @@ NEEDS = {
     "large_problem": ["optimistix"],
     "batch_fit": ["optimistix"],
     "inner_solves": ["optimistix"],
+    "roots": ["optimistix"],
+    "control": ["osqp"],
     "engines": [],
     "training": [],
     "batch_qp": ["qpax"],
@@ -19,6 +21,7 @@ NEEDS = {
     "false_success": [],
     "em": [],
     "evolution": [],
+    "equations": ["sif2jax"],
     "cutest": ["sif2jax"],
     "cutest_constrained": ["sif2jax"],
 }
@@ -26,7 +29,7 @@ NEEDS = {
 # The others are held to references that float32 cannot reach, or choose their own precisions.
 IN_FLOAT32 = {
     **dict.fromkeys(["multistart", "scale", "large_problem", "batch_fit", "batch_qp"], ()),
-    **dict.fromkeys(["inner_solves", "engines", "constrained", "em"], ()),
+    **dict.fromkeys(["inner_solves", "roots", "engines", "constrained", "em"], ()),
     "evolution": ("genetic", "symbolic"),
 }
 

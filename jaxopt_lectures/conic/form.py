@@ -1,7 +1,6 @@
 """The one form in which the solver sees every program."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -42,11 +41,11 @@ class StandardForm:
     def slack(self, x: jax.Array) -> jax.Array:
         return jnp.where(self.present, self.b - self.C.times(x), 0)
 
-    @functools.cached_property
+    @property
     def fixed(self) -> jax.Array:
         return jnp.zeros(len(self.q), bool) if self.box is None else self.box.fixed
 
-    @functools.cached_property
+    @property
     def origin(self) -> jax.Array:
         """The fixed variables' values, and zero for the others."""
         return jnp.where(self.fixed, 0 if self.box is None else self.box.lower, 0 * self.q)

@@ -130,3 +130,5 @@ CREDIBLE_NOISE = Tolerance(0.6)
 BRACKET_NOISE = Tolerance(0.75)
 # A residual of a fixed point that no longer falls is the rounding of a long sum below this.
 MAP_ROUNDING = Tolerance(0.75)
+# Where x has grown far, it must also have fallen to this part of its first size.
+FALLEN_RESIDUAL = Tolerance(0.25)

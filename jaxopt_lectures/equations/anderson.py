@@ -10,7 +10,12 @@ from jaxopt_lectures.core.flat import FlatView, as_start
 from jaxopt_lectures.core.options import check_scalars, store_count
 from jaxopt_lectures.core.solver import Method, State
 from jaxopt_lectures.equations.problems import FixedPoint, check_system
-from jaxopt_lectures.equations.termination import fixed_point_verdict, status_of, typical_size
+from jaxopt_lectures.equations.termination import (
+    credible_residual,
+    fixed_point_verdict,
+    status_of,
+    typical_size,
+)
 from jaxopt_lectures.linalg.anderson import AndersonHistory
 from jaxopt_lectures.linalg.products import dot, max_norm, norm
 from jaxopt_lectures.pytrees.records import PyTree, record, spec
@@ -29,6 +34,7 @@ class FixedPointState(State):
 
     image: jax.Array
     typical: jax.Array
+    credible: jax.Array
     least_norm: jax.Array
     stagnant_steps: jax.Array
     history: AndersonHistory | None
@@ -75,6 +81,7 @@ class Anderson(Method):
             num_evals=zero + 1,
             image=image,
             typical=typical_size(x),
+            credible=credible_residual(x, optimality, view.eps),
             least_norm=norm(residual),
             stagnant_steps=zero,
             history=AndersonHistory.blank(x, min(self.memory, x.size)) if self.memory else None,
@@ -116,7 +123,7 @@ class Anderson(Method):
         stagnant_steps = jnp.where(size < state.least_norm, 0, state.stagnant_steps + 1)
         x = view.ravel(new.x)
         is_solution, is_level = fixed_point_verdict(
-            x, new.image - x, state.typical, stagnant_steps, view.eps
+            x, new.image - x, state.typical, stagnant_steps, state.credible, view.eps
         )
         status = status_of(
             self,

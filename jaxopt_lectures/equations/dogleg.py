@@ -36,12 +36,10 @@ class NewtonModel:
 
     Attributes:
         rounding: How far rounding x may change each equation.
-        terms: How far each may change if every variable does by its own size, plus one.
     """
 
     step: jax.Array
     rounding: jax.Array
-    terms: jax.Array
 
 
 @record
@@ -51,7 +49,7 @@ class DoglegState(State):
     Attributes:
         units, radius: The trust region is ‖`units`·p‖ ≤ `radius`.
         noise: What the last trials have shown of each equation's rounding error.
-        first_f: The sizes of the residuals at the start.
+        first_terms: The size of what each equation sums at the start.
     """
 
     here: SystemPoint
@@ -59,7 +57,7 @@ class DoglegState(State):
     units: jax.Array
     radius: jax.Array
     noise: jax.Array
-    first_f: jax.Array
+    first_terms: jax.Array
     typical: jax.Array
     watchdog: Watchdog
 
@@ -116,7 +114,7 @@ class Dogleg(Method):
             units=jnp.zeros_like(x),
             radius=jnp.zeros((), x.dtype),
             noise=jnp.zeros_like(x),
-            first_f=jnp.abs(here.f),
+            first_terms=jnp.abs(here.f) + system.changes(here, jnp.abs(x) + 1),
             typical=typical,
             watchdog=Watchdog.at_start(norm(here.f)),
         )
@@ -157,9 +155,10 @@ class Dogleg(Method):
         is_short = max_norm(move / (jnp.abs(here.x) + 1)) <= tolerances.NO_MOVE(eps)
         noise = jnp.where(is_finite & is_short, noise_shown(tried.f - state.here.f, *slopes), 0)
         noise = jnp.maximum(noise, jnp.where(accepted & ~is_short, 0, state.noise))
-        is_solution = is_root(here.f, model.rounding, noise, model.terms + state.first_f, eps)
+        is_solution = is_root(here.f, model.rounding, noise, state.first_terms, eps)
         is_fading = is_underflowing(here.f)
-        is_solution |= is_fading & (max_norm(model.step / sizes) <= tolerances.HALF_THE_DIGITS(eps))
+        is_near = max_norm(model.step / sizes) <= tolerances.HALF_THE_DIGITS(eps)
+        is_solution |= is_fading & is_near & jnp.any(slopes[1] != 0)
         is_lost = ~jnp.any(jnp.abs(step) > resolution(here.x, state.typical, eps) / 2)
         new_watchdog, gives_up = watchdog.after(norm(here.f), is_lost, is_finite)
 
@@ -201,7 +200,6 @@ def _model_at(system: FlatSystem, point: SystemPoint, typical: jax.Array) -> New
     return NewtonModel(
         step=system.newton_step(point),
         rounding=system.changes(point, resolution(point.x, typical, system.view.eps)),
-        terms=system.changes(point, jnp.abs(point.x) + 1),
     )
 
 

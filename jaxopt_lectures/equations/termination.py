@@ -51,12 +51,13 @@ def noise_shown(change: jax.Array, first_slope: jax.Array, last_slope: jax.Array
 
 
 def is_root(
-    f: jax.Array, rounding: jax.Array, noise: jax.Array, terms: jax.Array, eps: float
+    f: jax.Array, rounding: jax.Array, noise: jax.Array, first_terms: jax.Array, eps: float
 ) -> jax.Array:
     """Whether each equation is within the effect of `rounding` x, and its own `noise`.
 
     This is the backward error of Oettli and Prager (1964), so it depends on no units.
     """
+    terms = first_terms + rounding / eps
     credible = jnp.minimum(_NOISE_MARGIN * noise, tolerances.CREDIBLE_NOISE(eps) * terms)
     return jnp.all(jnp.abs(f) <= ROUNDING * rounding + credible)
 
@@ -78,8 +79,20 @@ def is_continuous(
     return jnp.isfinite(gap) & ((gap <= wider_gap / 2) | is_rounding)
 
 
+def credible_residual(x0: jax.Array, first_residual: jax.Array, eps: float) -> jax.Array:
+    """The most that may pass for rounding. Iterates that drift away must not earn more by their
+    own size, or x + 1 would have a fixed point."""
+    fallen = tolerances.FALLEN_RESIDUAL(eps) * first_residual
+    return fallen + tolerances.MAP_ROUNDING(eps) * max_norm(x0)
+
+
 def fixed_point_verdict(
-    x: jax.Array, residual: jax.Array, typical: jax.Array, stagnant_steps: jax.Array, eps: float
+    x: jax.Array,
+    residual: jax.Array,
+    typical: jax.Array,
+    stagnant_steps: jax.Array,
+    credible: jax.Array,
+    eps: float,
 ) -> tuple[jax.Array, jax.Array]:
     """Whether x is a fixed point to rounding; and whether more steps would not improve on that.
 
@@ -91,4 +104,4 @@ def fixed_point_verdict(
     is_sharp &= jnp.all(tolerances.HALF_THE_DIGITS(eps) * jnp.abs(residual) <= least)
     is_level = size <= tolerances.MAP_ROUNDING(eps) * jnp.max(jnp.abs(x) + typical)
     is_level &= stagnant_steps >= _PATIENCE
-    return is_sharp | is_level, is_level
+    return (is_sharp | is_level) & (size <= credible), is_level

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, field, replace
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -36,6 +36,16 @@ _CPU = (2**19, 16, 2048)
 _ACCELERATOR = (2**24, 16, 2**16)
 
 
+class ReadOnce(Iterator[PyTree]):
+    """Hides an iterator from JAX, which warns of a built-in one in a pytree."""
+
+    def __init__(self, batches: Iterator[PyTree]) -> None:
+        self._batches = batches
+
+    def __next__(self) -> PyTree:
+        return next(self._batches)
+
+
 @spec
 class FiniteSum(FunctionProblem):
     """Minimise the mean of `loss(x, example, *args)` over the first axis of `data`.
@@ -67,7 +77,8 @@ class FiniteSum(FunctionProblem):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "data", as_data("data", self.data))
+        data = ReadOnce(self.data) if isinstance(self.data, Iterator) else self.data
+        object.__setattr__(self, "data", as_data("data", data))
         if self.block_size is not None:
             store_count(self, "block_size", 1)
         if self.model_state is not None:

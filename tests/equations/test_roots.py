@@ -48,6 +48,7 @@ def test_what_is_no_root_is_no_success(dtype):
         lambda x: 1 / x,
         lambda x: x + jnp.where(x > 0, 0.01, -0.01),
         lambda x: jnp.sqrt(x) + 1,
+        lambda x: jnp.cbrt(abs(x)) + 1e-3,
     ]
     found = roots_of(functions, [0.7] * len(functions), dtype)
     assert not found.success.any(), found.status

@@ -85,7 +85,8 @@ def test_a_complex_lasso_shrinks_moduli():
 def test_a_projection_covers_a_whole_pytree_and_each_varies_its_radius():
     ball = penalties.Projection(optax.projections.projection_l2_ball, jl.each(np.array([1.0, 9])))
     found = jl.solve_batch(jl.Objective(distance, ([3.0, 4.0],), penalty=ball), [20.0, 0.0])
-    assert_solved(found, [np.array([0.6, 3]), np.array([0.8, 4])])
+    assert_status(found, Status.CONVERGED)
+    assert_close(found.x, [np.array([0.6, 3]), np.array([0.8, 4])])
     assert found.constraint_violation.max() < 1e-15
 
 
@@ -144,9 +145,9 @@ def test_derivatives_match_finite_differences(kind, dtype):
     expected = np.stack(
         [(outputs(point + h) - outputs(point - h)) / 2e-5 for h in 1e-5 * np.eye(2)], 1
     )
-    assert_close(
-        jax.jacrev(outputs)(point.astype(dtype)), expected, 1e-5 if dtype == np.float64 else 5e-3
-    )
+    with jax.enable_x64(dtype == np.float64):
+        found = jax.jacrev(outputs)(point.astype(dtype))
+    assert_close(found, expected, 1e-5 if dtype == np.float64 else 5e-3)
 
 
 GROUPS = {"penalty": penalties.GroupLasso(1.0)}
