@@ -13,8 +13,10 @@ nav:
       - bounds.md
       - batches.md
       - fitting.md
+      - equations.md
       - training.md
       - derivatives.md
+      - warm-starts.md
       - priors.md
       - inference.md
       - constraints.md

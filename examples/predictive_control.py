@@ -1,6 +1,7 @@
 """Model-predictive control of a fleet of carts: one batch of quadratic programs at every tick.
 
-Each cart must stop at the origin, with a limited force and under a speed limit.
+Each cart must stop at the origin, with a limited force and under a speed limit. Each plan
+is a warm start for the next, which mostly needs no interior-point step at all.
 """
 
 import jax
@@ -18,7 +19,7 @@ for t in range(HORIZON):
     STEERING[2 * t :, t] = np.concatenate([PUSH, COASTING @ PUSH])[: 2 * (HORIZON - t)]
 
 
-def plan(states: np.ndarray) -> jl.Result:
+def plan(states: np.ndarray, last: jl.Result | None) -> jl.Result:
     """Minimise ½‖planned states‖² + ‖forces‖²/20. Only q and h differ between the carts."""
     coast = states @ COASTING.T
     return jl.solve_batch(
@@ -28,20 +29,24 @@ def plan(states: np.ndarray) -> jl.Result:
             G=np.concatenate([STEERING[1::2], -STEERING[1::2]]),
             h=jl.each(np.concatenate([SPEED - coast[:, 1::2], SPEED + coast[:, 1::2]], axis=1)),
             bounds=jl.Bounds(-FORCE, FORCE),
-        )
+        ),
+        last,
     )
 
 
-def main(carts: int = 256, ticks: int = 60) -> tuple[float, float]:
+def main(carts: int = 256, ticks: int = 60) -> tuple[float, float, float]:
     states, fastest = np.random.default_rng(0).uniform([-5, -1], [5, 1], (carts, 2)), 0.0
+    plans, steps = None, []
     for _ in range(ticks):
-        plans = plan(states)
+        plans = plan(states, plans)
+        steps.append(plans.num_steps.mean())
         assert plans.success.all(), plans.message
         states = states @ DRIFT.T + np.outer(plans.x[:, 0], PUSH)
         fastest = max(fastest, np.abs(states[:, 1]).max())
     farthest = np.abs(states).max()
     print(f"{carts} carts end within {farthest:.0e} of rest; the top speed was {fastest:.6f}.")
-    return farthest, fastest
+    print(f"A plan took {steps[0]:.1f} steps from cold, and {np.mean(steps[1:]):.2f} when warm.")
+    return farthest, fastest, np.mean(steps[1:]) / steps[0]
 
 
 if __name__ == "__main__":

@@ -62,6 +62,30 @@ def as_model(residuals, *args):
     return jl.em.LatentModel(e_step, m_step, args)
 
 
+def as_equations(residuals, *args):
+    return jl.Equations(residuals, args, has_aux=True)
+
+
+def as_fixed_point(residuals, *args):
+    """The map is half of Newton's step."""
+
+    def image(x, *args):
+        (r, aux), J = residuals(x, *args), jax.jacfwd(lambda x: residuals(x, *args)[0])(x)
+        return x - (jnp.linalg.solve(J, r) if len(r) == 2 else r / jnp.diag(J)) / 2, aux
+
+    return jl.FixedPoint(image, args, has_aux=True)
+
+
+def as_bracket(residuals, *args):
+    """The first residual, along the floor of the valley."""
+
+    def fun(x, *args):
+        found, aux = residuals(jnp.concatenate([x, x**2]), *args)
+        return found[0], aux
+
+    return jl.Equations(fun, args, jl.Bounds(-3, 4), has_aux=True)
+
+
 class Entry(NamedTuple):
     make: Callable  # Takes `tol` and `max_steps`.
     pose: Callable = as_objective  # Turns residuals into a problem that the solver takes.
@@ -71,6 +95,15 @@ class Entry(NamedTuple):
     has_gradient: bool = True  # Without one, x is only as accurate as the root of the value.
     ending: Status = Status.CONVERGED
     for_size: Callable = lambda size: {}  # Options that depend on the number of variables.
+    size: int = 2  # How many of the valley's variables it takes.
+
+    @property
+    def start(self):
+        return START[: self.size]
+
+    @property
+    def answer(self):
+        return np.array([1.5, 2.25])[: self.size]
 
 
 def chain(max_steps=10_000, **options):
@@ -91,6 +124,9 @@ _OF_FUNCTIONS = (
 )
 # A search goes on from a NaN, and a kink is a minimum like any other.
 _OF_GRADIENTS = ("test_tol_and_max_steps", "test_not_finite_at_the_start", _OWN_STEPS[1])
+# Equations have no gradient to bound, and no solution at a minimum that is no root.
+_OF_MINIMA = ("test_tol_and_max_steps", "test_bounds", *_OWN_STEPS[1:])
+_OF_SYSTEMS = ("test_pytree_of_mixed_dtypes", "test_lowers_for_cuda_and_stays_on_the_device")
 _OF_CONVERGENCE = (
     *_OF_FUNCTIONS,
     *_OWN_STEPS,
@@ -129,6 +165,14 @@ SOLVERS = {
     "QuadraticPenalty": Entry(jl.QuadraticPenalty),
     "InteriorPoint": Entry(jl.InteriorPoint, as_program, _OF_FUNCTIONS, False, has_function=False),
     "EM": Entry(jl.EM, as_model, _OF_FUNCTIONS, has_function=False),
+    "Dogleg": Entry(jl.Dogleg, as_equations, _OF_MINIMA),
+    "Anderson": Entry(jl.Anderson, as_fixed_point, (*_OF_MINIMA, _OF_SYSTEMS[0]), False),
+    "Chandrupatla": Entry(
+        jl.Chandrupatla,
+        as_bracket,
+        (*_OF_MINIMA, *_OF_SYSTEMS, "test_not_finite_at_the_start"),
+        size=1,
+    ),
     "CMAES": Entry(jl.CMAES, exempt=_OF_GRADIENTS, has_gradient=False),
     "DifferentialEvolution": Entry(
         jl.DifferentialEvolution, exempt=_OF_GRADIENTS, has_gradient=False
@@ -188,9 +232,9 @@ def test_every_exported_solver_is_here():
 
 def test_result_describes_its_point(entry):
     problem = entry.pose(valley, 1.5, 1.0)
-    result = jl.solve(problem, START, entry.make())
+    result = jl.solve(problem, entry.start, entry.make())
     assert_status(result, entry.ending)
-    assert_close(result.x, np.array([1.5, 2.25]))
+    assert_close(result.x, entry.answer)
     assert result.success and result.message.startswith(entry.ending.name.title())
     assert result.status.dtype == jnp.int32
     assert_close(result.value, problem.value(result.x), 1e-15 if entry.has_function else 1e-13)
@@ -203,8 +247,10 @@ def test_result_describes_its_point(entry):
 def test_default_tol_ignores_units(entry, dtype):
     with jax.enable_x64(dtype == np.float64):
         for scale in (1e-4, 1.0, 1e6):  # The value scales by 1e-8 and 1e12.
-            result = jl.solve(entry.pose(valley, 1.5, scale), START.astype(dtype), entry.make())
-            assert_solved(result, [1.5, 2.25], tol=np.finfo(dtype).eps ** 0.5)
+            result = jl.solve(
+                entry.pose(valley, 1.5, scale), entry.start.astype(dtype), entry.make()
+            )
+            assert_solved(result, entry.answer, tol=np.finfo(dtype).eps ** 0.5)
             assert result.x.dtype == result.value.dtype == dtype
 
 
@@ -252,26 +298,30 @@ def test_solve_under_jit_and_vmap_with_a_bad_lane(entry, engine):
     @jax.jit
     @jax.vmap
     def solve(target):
-        return jl.solve(entry.pose(valley, target), START, entry.make(tol=1e-10), engine=engine)
+        return jl.solve(
+            entry.pose(valley, target), entry.start, entry.make(tol=1e-10), engine=engine
+        )
 
     result = solve(jnp.array([1.0, jnp.nan, -0.5]))
     assert result.status.tolist() == [Status.CONVERGED, Status.NOT_FINITE, Status.CONVERGED]
-    assert_close(
-        result.x, np.array([[1, 1], START, [-0.5, 0.25]]), 1e-7 if entry.has_gradient else 1e-5
-    )
+    answers = np.array([[1, 1], [-0.5, 0.25]])[:, : entry.size]
+    assert_close(result.x[::2], answers, 1e-7 if entry.has_gradient else 1e-5)
+    assert entry.pose is as_bracket or np.all(result.x[1] == START)
     assert np.all(result.optimality[::2] <= 1e-10)
 
 
 def test_scan_over_steps_matches_solve_and_then_changes_nothing(entry):
     problem, solver = entry.pose(valley, 1.5, 1.0), entry.make()
-    result = jl.solve(problem, START, solver)
+    result = jl.solve(problem, entry.start, solver)
 
     @jax.jit
     def by_hand(problem, solver):
         def step(state, _):
             return (solver.step(problem, state),) * 2
 
-        return lax.scan(step, solver.init(problem, START), length=2 * int(result.num_steps) + 50)
+        return lax.scan(
+            step, solver.init(problem, entry.start), length=2 * int(result.num_steps) + 50
+        )
 
     last, path = by_hand(problem, solver)
     assert_status(last, entry.ending)
@@ -314,14 +364,14 @@ def _slope(x, curvature):
 
 @pytest.mark.parametrize("curvature", [0.0, -1.0])
 def test_unbounded(entry, curvature):
-    result = jl.solve(jl.Objective(_slope, curvature), START, entry.make())
+    result = jl.solve(jl.Objective(_slope, curvature), entry.start, entry.make())
     assert_status(result, Status.UNBOUNDED)
     assert np.all(np.isfinite(result.x)) and result.value < -1e20
 
 
 def test_a_start_at_the_minimiser_stays(entry):
-    result = jl.solve(entry.pose(valley, 1.5, 1.0), np.array([1.5, 2.25]), entry.make())
-    assert_solved(result, [1.5, 2.25], tol=0)
+    result = jl.solve(entry.pose(valley, 1.5, 1.0), entry.answer, entry.make())
+    assert_solved(result, entry.answer, tol=0)
 
 
 def trapped_valley(x, lower, upper):
@@ -347,7 +397,7 @@ def test_bounds(entry, lower, upper, x, gradient):
     lower, upper, gradient = (np.array(values, float) for values in (lower, upper, gradient))
     problem = entry.pose(trapped_valley, lower, upper)
     result = jl.solve(
-        dataclasses.replace(problem, bounds=jl.Bounds(lower, upper)), START, entry.make()
+        dataclasses.replace(problem, bounds=jl.Bounds(lower, upper)), entry.start, entry.make()
     )
     assert_solved(result, x, 1e-7 if entry.has_gradient else 1e-6)
     if not entry.has_gradient:
@@ -381,7 +431,7 @@ def test_lowers_for_cuda_and_stays_on_the_device(entry, monkeypatch):
 def test_a_step_keeps_shapes_and_dtypes(entry, solver_name):
     problem = entry.pose(valley, 1.5, 1.0)
     solver = entry.make()
-    first = jax.eval_shape(solver.init, problem, START.astype(np.float32))
+    first = jax.eval_shape(solver.init, problem, entry.start.astype(np.float32))
     chex.assert_trees_all_equal_shapes_and_dtypes(
         first, jax.eval_shape(solver.step, problem, first)
     )
@@ -397,7 +447,7 @@ def test_a_step_keeps_shapes_and_dtypes(entry, solver_name):
 def test_strict_settings_of_jax(entry):
     problem = entry.pose(valley, 1.5, 1.0)
     with jax.debug_nans(), jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
-        result = jl.solve(problem, START, entry.make())
+        result = jl.solve(problem, entry.start, entry.make())
     assert_status(result, entry.ending)
 
 
@@ -408,7 +458,7 @@ def test_a_checkpoint_of_an_earlier_format_resumes(entry, solver_name, version, 
         pytest.skip("the solver is newer than this format")
     shutil.copy(saved, tmp_path / "checkpoint.npz")
     problem, seen = entry.pose(valley, 1.5, 1.0), []
-    result = jl.solve(problem, START, entry.make(), checkpoint=tmp_path, callback=seen.append)
+    result = jl.solve(problem, entry.start, entry.make(), checkpoint=tmp_path, callback=seen.append)
     assert seen[0].num_steps == min(3, result.num_steps)
     assert_status(result, entry.ending)
-    assert_close(result.x, np.array([1.5, 2.25]))
+    assert_close(result.x, entry.answer)

@@ -72,8 +72,33 @@ def test_the_support_vector_machine_agrees_with_scikit_learn(quick_compilation):
 
 
 def test_the_carts_stop_and_keep_to_the_speed_limit(quick_compilation):
-    farthest, fastest = example("predictive_control")(carts=16)
+    farthest, fastest, share_of_steps = example("predictive_control")(carts=16)
     assert farthest < 1e-3 and fastest == pytest.approx(1.5, abs=1e-8)
+    assert share_of_steps < 0.2
+
+
+@pytest.mark.exhaustive
+def test_the_equilibrium_layer_separates_the_spirals(quick_compilation):
+    assert example("equilibrium_layer")() > 0.95
+
+
+@pytest.mark.exhaustive
+def test_both_kinds_of_maml_learn_to_adapt():
+    with jax.enable_x64(False):
+        assert all(after < before / 2 for before, after in example("maml")())
+
+
+def test_the_group_lasso_finds_the_true_groups(quick_compilation):
+    assert example("group_lasso_path")() == [3, 17]
+
+
+def test_batch_norm_trains_from_a_loader(quick_compilation):
+    try:
+        importlib.import_module("flax.linen")
+    except (ImportError, AttributeError) as error:
+        pytest.skip(f"Flax cannot be imported on JAX {jax.__version__}: {error}")
+    with jax.enable_x64(False):
+        assert example("batch_norm")() > 0.9
 
 
 @pytest.mark.exhaustive

@@ -61,8 +61,13 @@ RUNS = {
 }
 
 
+SLOW = ("BFGS", "LBFGS to its end", "LM", "Newton")  # Forward mode through their loops.
+
+
 @pytest.mark.sampled(4)
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name in SLOW)) for name in RUNS]
+)
 def test_steps_match_finite_differences(name):
     def end(p, **keywords):
         return RUNS[name](p[:2], p[2], **keywords).x @ np.array([1, 2.0])
