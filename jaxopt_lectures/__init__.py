@@ -4,6 +4,7 @@ from jaxopt_lectures import em, extend, genomes, losses, penalties, plot, priors
 from jaxopt_lectures.api.batches import multistart, solve_batch
 from jaxopt_lectures.api.curves import curve_fit
 from jaxopt_lectures.api.explanation import explain
+from jaxopt_lectures.api.intervals import bootstrap, profile_intervals
 from jaxopt_lectures.api.roots import fixed_point, root
 from jaxopt_lectures.api.single import least_squares, minimize, solve
 from jaxopt_lectures.conic.files.reader import read_problem
@@ -14,7 +15,7 @@ from jaxopt_lectures.constrained.penalty.augmented_lagrangian import AugmentedLa
 from jaxopt_lectures.constrained.penalty.quadratic_penalty import QuadraticPenalty
 from jaxopt_lectures.constrained.sqp.solver import SQP
 from jaxopt_lectures.core.each import each
-from jaxopt_lectures.core.result import FitResult, MultistartResult, Result
+from jaxopt_lectures.core.result import MultistartResult, Result
 from jaxopt_lectures.core.solver import Solver, State
 from jaxopt_lectures.core.status import Status
 from jaxopt_lectures.drivers.chain import Chain
@@ -30,6 +31,8 @@ from jaxopt_lectures.evolution.cmaes import CMAES
 from jaxopt_lectures.evolution.differential import DifferentialEvolution
 from jaxopt_lectures.evolution.genetic import GeneticAlgorithm
 from jaxopt_lectures.evolution.symbolic.regression import symbolic_regression
+from jaxopt_lectures.fitting.curves.problem import CurveFit
+from jaxopt_lectures.fitting.curves.result import FitResult
 from jaxopt_lectures.fitting.error_bars import covariance, standard_errors
 from jaxopt_lectures.fitting.gauss_newton import GaussNewton
 from jaxopt_lectures.fitting.levenberg_marquardt import LevenbergMarquardt
@@ -37,6 +40,7 @@ from jaxopt_lectures.fitting.linear_regression import linear_regression
 from jaxopt_lectures.inference.curvature import Curvature, curvature
 from jaxopt_lectures.inference.laplace import Posterior, laplace
 from jaxopt_lectures.problems.bounds import Bounds
+from jaxopt_lectures.problems.external.function import external
 from jaxopt_lectures.problems.finite_sum import FiniteSum
 from jaxopt_lectures.problems.least_squares import LeastSquares
 from jaxopt_lectures.problems.objective import Objective
@@ -76,6 +80,7 @@ __all__ = [
     "CheckpointError",
     "ConjugateGradient",
     "Curvature",
+    "CurveFit",
     "DifferentialEvolution",
     "Dogleg",
     "DoublingSearch",
@@ -110,6 +115,7 @@ __all__ = [
     "Unrolled",
     "WolfeSearch",
     "as_optax",
+    "bootstrap",
     "covariance",
     "curvature",
     "curve_fit",
@@ -117,6 +123,7 @@ __all__ = [
     "em",
     "explain",
     "extend",
+    "external",
     "fixed_point",
     "genomes",
     "laplace",
@@ -128,6 +135,7 @@ __all__ = [
     "penalties",
     "plot",
     "priors",
+    "profile_intervals",
     "read_problem",
     "root",
     "rules",

@@ -16,7 +16,7 @@ from jaxopt_lectures.core.abilities import (
     step_budget,
 )
 from jaxopt_lectures.core.data import as_setting, is_lost_in_float32
-from jaxopt_lectures.core.each import Each, is_each, one_solve
+from jaxopt_lectures.core.each import Each, each, is_each, one_solve
 from jaxopt_lectures.core.problem import Problem
 from jaxopt_lectures.core.result import Result
 from jaxopt_lectures.core.solver import Solver
@@ -55,6 +55,7 @@ def checked_task(
     shapes = space.start_shapes(one_solve(x0), x0_name)
     if x0 is not None:
         problem.check_start(x0, x0_name)
+        problem = problem.started_at(x0)
     is_default = solver is None
     solver = _choose_solver(solver, problem, shapes, tol=tol, max_steps=max_steps)
     if is_default and isinstance(solver, HasOptimizer):  # Its learning rate has run down to zero.
@@ -83,7 +84,7 @@ def _start_and_rest(x0: PyTree) -> tuple[PyTree, Any]:
     """If `x0` is a result, its x and a `WarmStart`; both in `each` if it was."""
     if is_each(x0) and isinstance(x0.value, Result):
         x, rest = _start_and_rest(x0.value)
-        return Each(x), Each(rest)
+        return x0.holding(x), Each(rest)
     if not isinstance(x0, Result):
         return x0, None
     return x0.x, WarmStart(**{f.name: getattr(x0, f.name) for f in dataclasses.fields(WarmStart)})
@@ -91,7 +92,8 @@ def _start_and_rest(x0: PyTree) -> tuple[PyTree, Any]:
 
 def marked_if_many(x0: PyTree) -> PyTree:
     """The result of a batch has a start for each solve."""
-    return Each(x0) if isinstance(x0, Result) and jnp.ndim(x0.status) else x0
+    axes = jnp.ndim(x0.status) if isinstance(x0, Result) else 0
+    return each(x0, axes) if axes else x0
 
 
 def checked_derivative(derivative: Any) -> Implicit | Unrolled:

@@ -1,5 +1,6 @@
 """Many solves at once."""
 
+import functools
 import numbers
 import os
 import warnings
@@ -10,7 +11,6 @@ import jax
 
 from jaxopt_lectures.api.arguments import (
     check_key,
-    check_problem,
     checked_derivative,
     checked_task,
     is_unrolled,
@@ -19,6 +19,7 @@ from jaxopt_lectures.api.arguments import (
     without_claims_on_lost_data,
 )
 from jaxopt_lectures.api.debugging import pointing_at_nans
+from jaxopt_lectures.api.restarts import best_of_starts, drawn_starts
 from jaxopt_lectures.api.single import solve
 from jaxopt_lectures.compiler.kernels import Request
 from jaxopt_lectures.core.abilities import HasPopulation, HasSearchSpace, ability
@@ -34,6 +35,7 @@ from jaxopt_lectures.drivers.derivatives.implicit import Implicit, differentiabl
 from jaxopt_lectures.drivers.derivatives.unrolled import Unrolled, run_unrolled
 from jaxopt_lectures.drivers.devices import chosen_devices, on_any_mesh
 from jaxopt_lectures.drivers.engines import ENGINES, Engine
+from jaxopt_lectures.drivers.grids import over_grid
 from jaxopt_lectures.drivers.lanes import map_each
 from jaxopt_lectures.drivers.loop import Task
 from jaxopt_lectures.drivers.observed import run_observed
@@ -50,18 +52,23 @@ def solve_batch(
     x0: PyTree = None,
     solver: Solver | None = None,
     *,
+    starts: PyTree = None,
+    where: Any = None,
     keep_state: bool = False,
     lanes: int | None = None,
     threads: int | None = None,
     **keywords: Any,
 ) -> Result:
-    """Run many independent solves. Every field of the result gains a first axis.
+    """Run many independent solves. Every field of the result gains the batch's axes.
 
     Args:
         problem: What to minimise. Here, in `x0` and in `solver`, whatever is wrapped in `each`
             has one entry per solve, and the rest is shared.
         x0: The start. The result of an earlier batch gives each solve a warm start.
         solver: As in `solve`.
+        starts: Further starts, from which each problem keeps its best run: a count to draw within
+            the bounds, or a pytree with a leading axis.
+        where: Booleans in the shape of the batch. The other solves are `SKIPPED`.
         keep_state: Whether to return every solve's last state.
         lanes: How many solves advance side by side on a core or device. By default it follows from
             the backend and the problem's size.
@@ -71,7 +78,26 @@ def solve_batch(
             flag for each solve.
     """
     keywords |= {"keep_state": keep_state, "lanes": lanes, "threads": threads}
-    problem, runs, rule, request = _batch(problem, x0, "x0", solver, **keywords)
+    call = varying_arguments(problem, x0, solver, keywords) | {"starts": starts}
+    if starts is not None:
+        _size_of(call, "x0")
+    return over_grid(functools.partial(solve_rows, keywords), call, where)
+
+
+def varying_arguments(
+    problem: Problem, x0: PyTree, solver: Solver | None, keywords: dict[str, Any]
+) -> dict[str, Any]:
+    """Those of a call that may hold `each`."""
+    call = {"problem": problem, "x0": marked_if_many(x0), "solver": solver}
+    return call | {name: keywords.get(name) for name in ("tol", "key", "starts")}
+
+
+def solve_rows(keywords: dict[str, Any], starts: PyTree = None, **call: Any) -> Result:
+    """A batch along one axis. The `varying_arguments` in `call` overrule the `keywords`."""
+    if starts is not None:
+        is_observed = any(keywords.get(name) for name in ("callback", "progress", "checkpoint"))
+        return best_of_starts(functools.partial(solve_rows, keywords), is_observed, starts, **call)
+    problem, runs, rule, request = _batch(x0_name="x0", **keywords | call)
     return runs if rule is None else differentiable(problem, runs, rule, request)
 
 
@@ -85,8 +111,7 @@ def solve_one_or_many(
 
 
 def is_batch(problem: Problem, x0: PyTree, solver: Solver | None, keywords: dict[str, Any]) -> bool:
-    inputs = {"problem": problem, "x0": marked_if_many(x0), "solver": solver}
-    return batch_size(inputs | {name: keywords.get(name) for name in ("tol", "key")}) is not None
+    return batch_size(varying_arguments(problem, x0, solver, keywords)) is not None
 
 
 @pointing_at_nans
@@ -109,12 +134,7 @@ def multistart(
     check_key(keywords.get("key"))
     if isinstance(starts, numbers.Integral):
         keywords["_drawn"] = int(starts)
-        check_problem(problem)
-        # `_batch` splits the key, so the starts get one from outside that family.
-        key = jax.tree.map(lambda key: jax.random.fold_in(key, 2**31 - 1), keywords.get("key"))
-        starts = ability(solver, HasSearchSpace).own_starts(
-            problem, check_count("starts", starts, 1), key
-        )
+        starts = drawn_starts(problem, solver, starts, keywords.get("key"))
     if batch_size({"problem": problem}) is not None:
         warnings.warn(
             "`problem` holds `each`, so `multistart` pairs start i with problem i, and returns the "
@@ -183,11 +203,7 @@ def planned_batch(
     threads = None if threads is None else check_count("threads", threads, 1)
     x0 = marked_if_many(x0)
     call = {"problem": problem, x0_name: x0, "solver": solver, "tol": tol, "key": key}
-    if (size := batch_size(call)) is None:
-        raise ValueError(
-            f"Nothing differs between the solves: wrap `{x0_name}`, or a part of `problem` or "
-            "`solver`, in `each`."
-        )
+    size = _size_of(call, x0_name)
     call |= {"history": history, "max_steps": max_steps, "keep_state": keep_state}
     if key is None and ability(solver, HasPopulation).is_random:
         key = jax.random.key(0)
@@ -196,3 +212,12 @@ def planned_batch(
         problem, x0, x0_name, solver, keys, history, tol, max_steps, keep_state, size
     )
     return task, BatchPlan(size, lanes, threads, chosen_devices(devices, task), engine), call
+
+
+def _size_of(call: dict[str, Any], x0_name: str) -> int:
+    if (size := batch_size(call)) is None:
+        raise ValueError(
+            f"Nothing differs between the solves: wrap `{x0_name}`, or a part of `problem` or "
+            "`solver`, in `each`."
+        )
+    return size

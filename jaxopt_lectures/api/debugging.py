@@ -1,4 +1,5 @@
-"""Under `jax_debug_nans`, shows where the user's function made the NaN that ended a run."""
+"""Brings a fault in the user's function back to them: an exception in NumPy code, or under
+`jax_debug_nans` the NaN that ended a run."""
 
 import functools
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from jaxopt_lectures.problems.finite_sum import FiniteSum, is_iterable_of_batche
 from jaxopt_lectures.problems.function_problem import FunctionProblem
 from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.pytrees.trees import is_float, is_traced
+from jaxopt_lectures.tracing.host import with_own_exceptions
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -23,7 +25,7 @@ def pointing_at_nans(driver: F) -> F:
 
     @functools.wraps(driver)
     def call(problem: Any, *args: Any, **keywords: Any) -> Any:
-        result = driver(problem, *args, **keywords)
+        result = with_own_exceptions(driver)(problem, *args, **keywords)
         raise_at_nan(problem, result)
         return result
 
@@ -40,7 +42,8 @@ def raise_at_nan(problem: Any, result: Result) -> None:
         return
     x = runs.x
     if runs.status.ndim:
-        batch, x = Batch.of(problem), jax.tree.map(lambda rows: rows[failed[0]], x)
+        batch, index = Batch.of(problem), np.unravel_index(failed[0], runs.status.shape)
+        x = jax.tree.map(lambda rows: rows[index], x)
         problem = batch.inputs([rows[failed[0]] for rows in batch.rows])
     _evaluate(problem, x)
 
@@ -55,7 +58,7 @@ def _evaluate(problem: FunctionProblem, x: PyTree) -> None:
     constraints = [c for c in (problem.eq, problem.ineq) if c is not None]
     functions: list[Any] = [lambda x, c=c: c(x, *args) for c in constraints]
     if not isinstance(problem, FiniteSum):
-        functions.append(of())
+        functions.append(of(*problem._before_args))
     elif is_iterable_of_batches(problem.data):
         return
     elif problem.batched:

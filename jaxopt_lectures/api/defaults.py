@@ -19,7 +19,7 @@ from jaxopt_lectures.equations.dogleg import Dogleg
 from jaxopt_lectures.equations.problems import Equations, FixedPoint
 from jaxopt_lectures.fitting.levenberg_marquardt import LevenbergMarquardt
 from jaxopt_lectures.problems.function_problem import check_function_problem
-from jaxopt_lectures.problems.least_squares import LeastSquares
+from jaxopt_lectures.problems.least_squares import SumOfSquares
 from jaxopt_lectures.problems.reparametrisation import Reparametrisation
 from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.training.choice import descent_method
@@ -53,7 +53,7 @@ def default_solver(problem: Any, x: PyTree, **options: Any) -> Solver:
     if problem.has_key or problem._has_model_state:
         steps = options.pop("max_steps", 10_000)
         return Optax(_annealed_adam(steps), epochs=steps, **options)
-    if isinstance(problem, LeastSquares) and reparametrisation.is_gaussian:
+    if isinstance(problem, SumOfSquares) and reparametrisation.is_gaussian:
         return LevenbergMarquardt(**options)
     return descent_method(reparametrisation, size, **options)
 

@@ -34,6 +34,7 @@ def explain(
     """
     Observer.of(*(keywords.pop(name, None) for name in _OF_OBSERVERS))
     checked_derivative(keywords.pop("derivative", None))
+    keywords = {name: own for name, own in keywords.items() if name not in ("starts", "where")}
     plan = None
     if not is_batch(problem, x0, solver, keywords):
         task, engine = (

@@ -10,7 +10,7 @@ import numpy as np
 from jaxopt_lectures.api.arguments import take_fields
 from jaxopt_lectures.api.batches import solve_one_or_many
 from jaxopt_lectures.core.data import as_setting
-from jaxopt_lectures.core.each import Each, is_each
+from jaxopt_lectures.core.each import is_each
 from jaxopt_lectures.core.result import Result
 from jaxopt_lectures.core.solver import Solver
 from jaxopt_lectures.equations.chandrupatla import Chandrupatla
@@ -69,7 +69,7 @@ def fixed_point(
 
 def _ends(bracket: Any) -> tuple[Any, ...]:
     if is_each(bracket) and isinstance(bracket.value, tuple | list):
-        bracket = tuple(map(Each, bracket.value))
+        bracket = tuple(map(bracket.holding, bracket.value))
     if not hasattr(bracket, "__len__") or len(bracket) != 2:
         raise TypeError(f"`bracket` must be a pair (a, b), got {bracket!r}.")
     ends = as_setting("bracket", tuple(bracket))
@@ -87,4 +87,5 @@ def _ends(bracket: Any) -> tuple[Any, ...]:
 
 def _combined(function: Callable[[Any, Any], Any], ends: tuple[Any, ...]) -> Any:
     found = function(*(1.0 * (end.value if is_each(end) else end) for end in ends))
-    return Each(found) if any(map(is_each, ends)) else found
+    marker = next(filter(is_each, ends), None)
+    return found if marker is None else marker.holding(found)

@@ -8,14 +8,14 @@ import numpy as np
 
 from jaxopt_lectures.conic.size import check_size
 from jaxopt_lectures.core.data import as_data
-from jaxopt_lectures.core.each import Each, from_pandas, is_each
+from jaxopt_lectures.core.each import from_pandas, is_each
 from jaxopt_lectures.pytrees.trees import is_traced
 
 
 def as_array(name: str, value: Any) -> Any:
     """An array for nested lists, a pandas object or a SciPy sparse matrix. None stays None."""
     if value is None or is_each(value) or isinstance(value, jax.ShapeDtypeStruct):
-        return Each(as_array(name, value.value)) if is_each(value) else value
+        return value.holding(as_array(name, value.value)) if is_each(value) else value
     if hasattr(value, "toarray"):
         check_size(value.shape[-1], 0, 0 if name == "P" else value.shape[0])
         value = value.toarray()

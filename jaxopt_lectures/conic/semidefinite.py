@@ -12,7 +12,7 @@ from jaxopt_lectures.conic.arrays import as_array, check_shape
 from jaxopt_lectures.conic.cones.nonnegative import Nonnegative
 from jaxopt_lectures.conic.cones.semidefinite import Semidefinite
 from jaxopt_lectures.conic.program import ConicProgram, Constraint
-from jaxopt_lectures.core.each import Each, is_each
+from jaxopt_lectures.core.each import is_each
 from jaxopt_lectures.problems.bounds import Bounds
 from jaxopt_lectures.pytrees.records import PyTree, spec
 
@@ -110,7 +110,7 @@ def _is_one_matrix(F0: Any) -> bool:
 
 def _blocks(name: str, value: Any) -> list[Any]:
     if is_each(value) and isinstance(value.value, list | tuple):
-        return list(map(Each, value.value))
+        return list(map(value.holding, value.value))
     if not (isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 2):
         raise TypeError(f"`{name}` must be a list with an array for each block, got {value!r}.")
     return list(value)

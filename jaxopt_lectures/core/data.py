@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxopt_lectures.core.each import Each, from_pandas, is_each, tables_as_arrays
+from jaxopt_lectures.core.each import from_pandas, is_each, tables_as_arrays
 from jaxopt_lectures.pytrees.records import PyTree
 
 _SAMPLE = 256  # Rows in which the spread of an array is measured.
@@ -36,7 +36,7 @@ def _convert(
     def convert(path: Any, node: Any) -> Any:
         where = name + jax.tree_util.keystr(path)
         if is_each(node):
-            return Each(_convert(where, node.value, wide_integers, warns, is_batch=True))
+            return node.holding(_convert(where, node.value, wide_integers, warns, is_batch=True))
         if not isinstance(node, np.ndarray):
             return node
         array = _plain(where, node, wide_integers)

@@ -1,5 +1,7 @@
 """The marker for inputs that differ between the solves of a batch."""
 
+import dataclasses
+import math
 import numbers
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -18,19 +20,46 @@ class Each:
 
     value: PyTree
 
+    def holding(self, value: PyTree) -> "Each":
+        """The marker of the same batch, around other contents."""
+        return dataclasses.replace(self, value=value)
 
-def each(value: PyTree) -> Any:
+
+@spec
+class EachOfGrid(Each):
+    """Its first axis stands for several, of this `shape`, which the results get back."""
+
+    shape: tuple[int, ...]
+
+
+def each(value: PyTree, axes: int = 1) -> Any:
     """Mark `value` as having one entry per solve, along the first axis of each of its arrays.
 
     It may stand anywhere in the problem, the start or the solver given to `solve_batch`.
     A list of plain numbers, or of such lists, counts as one array, and so does a pandas object.
+
+    Args:
+        value: An array, or a pytree of arrays.
+        axes: How many leading axes count the solves, such as 3 for the voxels of a volume. The
+            results have the same leading axes.
     """
     if any(map(is_each, jax.tree.leaves(value, is_leaf=is_each))):
         raise ValueError(
-            "`each` cannot hold another `each`: a batch has one axis. Reshape the leading axes "
-            "into one, as in `each(y.reshape(-1, y.shape[-1]))`, and the results back."
+            "`each` cannot hold another `each`. For a batch with two axes, use `each(y, axes=2)`."
         )
-    return Each(jax.tree.map(from_pandas, tables_as_arrays(value)))
+    if isinstance(axes, bool) or not isinstance(axes, numbers.Integral) or axes < 1:
+        raise ValueError(f"`axes` must be a positive int, got {axes!r}.")
+    value = jax.tree.map(from_pandas, tables_as_arrays(value))
+    if axes == 1:
+        return Each(value)
+    shapes = sorted({np.shape(leaf) for leaf in jax.tree.leaves(value)})
+    if len({shape[:axes] for shape in shapes}) != 1 or len(shapes[0]) < axes:
+        raise ValueError(
+            f"With `axes={axes}`, the arrays must share {axes} leading axes: {shapes}."
+        )
+    grid = shapes[0][:axes]
+    rows = jax.tree.map(lambda leaf: leaf.reshape(math.prod(grid), *leaf.shape[axes:]), value)
+    return EachOfGrid(rows, grid)
 
 
 def is_pandas(leaf: Any) -> bool:
@@ -76,6 +105,16 @@ def _with_contents(tree: T, convert: Callable[[PyTree], PyTree]) -> T:
     if not any(map(is_each, nodes)):
         return tree
     return jax.tree.unflatten(structure, [convert(n.value) if is_each(n) else n for n in nodes])
+
+
+def at_rows(tree: T, rows: Any) -> T:
+    """The batch of these solves of `tree`, along one axis."""
+    return _with_contents(tree, lambda own: Each(jax.tree.map(lambda leaf: leaf[rows], own)))
+
+
+def first_solve(tree: T) -> T:
+    """`tree` as the first solve sees it."""
+    return unmarked(at_rows(tree, 0))
 
 
 def varying(tree: PyTree) -> list[bool]:

@@ -106,6 +106,10 @@ class Problem(abc.ABC, StandardSettings):
         """Raise if `x0`, which may hold `each`, is known to be no valid start."""
         return
 
+    def started_at(self, x0: PyTree) -> Self:
+        """This problem with whatever it takes from its start, which may hold `each`."""
+        return self
+
     def staged(self, x: PyTree, batch_sizes: BatchSizes = (None,)) -> Self:
         """This problem with its functions traced for points shaped like `x` (see `staging`), and
         for mini-batches of these sizes."""

@@ -72,13 +72,3 @@ class MultistartResult(Result):
     best_index: jax.Array
 
     __repr__ = summary
-
-
-@record
-class FitResult(Result):
-    """The result of `curve_fit`, with what `standard_errors` and `covariance` give for it."""
-
-    standard_errors: PyTree
-    covariance: jax.Array
-
-    __repr__ = summary

@@ -20,6 +20,7 @@ class Status(enum.IntEnum):
     UNBOUNDED = 6
     INFEASIBLE = 7
     NOT_CONVEX = 8
+    SKIPPED = 9
 
 
 MESSAGES = {
@@ -38,12 +39,14 @@ MESSAGES = {
     "the same, or noisy without `has_key`.",
     Status.NOT_FINITE: "The function or its gradient is NaN or infinite at the start, or wherever "
     "the solver tried to go next. Check the start, the data, the function's domain and any step "
-    "size.",
+    "size. A fit also ends so if too few of its points are left, or if it has NaN among them "
+    'without `nan_policy="omit"`.',
     Status.UNBOUNDED: "The value kept falling as far as the solver could follow it, so there may "
     "be no minimum. Check the objective's sign, or regularise it.",
     Status.INFEASIBLE: "Found no point that satisfies the constraints. Check that they agree. "
     "For a `bracket`, the function has the same sign at both ends.",
     Status.NOT_CONVEX: "The quadratic program is not convex. Check the sign of `P`.",
+    Status.SKIPPED: "Not solved, because `where` left it out.",
 }
 
 

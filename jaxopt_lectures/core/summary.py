@@ -34,7 +34,9 @@ def summary(result: Any) -> str:
         lines["runs"] = _tally(runs)
     width = max(map(len, lines))
     rows = [f"{name}: {head}", *(f"  {label:<{width}}  {text}" for label, text in lines.items())]
-    advice = [] if np.all(result.success) else [result.message]
+    advice = (
+        [] if np.all(result.success | (result.status == Status.SKIPPED.value)) else [result.message]
+    )
     return "\n".join(rows + advice)
 
 

@@ -14,6 +14,14 @@ from jaxopt_lectures.linalg.tolerances import Tolerance
 FINITE_DIFFERENCE = Tolerance(0.5)
 # And that of a central difference.
 CENTRAL_DIFFERENCE = Tolerance(1 / 3)
+# The error that it leaves in a slope.
+DIFFERENCE_ERROR = Tolerance(2 / 3)
+# At a good step, the rounding and the higher orders are about ε^⅓ of a change. This allows more.
+SMOOTH_DIFFERENCES = Tolerance(0.25)
+# How closely the limits of a profile interval are found. It is far below their statistical error,
+PROFILE_GOAL = Tolerance(0.4)
+# and one that lies so many standard errors away is infinite: rounding would hide the valley there.
+PROFILE_REACH = Tolerance(-1 / 3)
 # The shortest probe, a few digits above the rounding of x.
 NEAREST_PROBE = Tolerance(0.75)
 # Near a minimum the value is quadratic, so values alone locate x only this closely.

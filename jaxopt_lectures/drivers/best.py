@@ -28,16 +28,28 @@ def best_run(
 
 
 @jax.jit
+def best_of_each(runs: Result) -> Result:
+    """The best along the second axis. A success beats a failure that is lower only by rounding."""
+    margin = tolerances.SAME_VALUE(eps_of(runs.optimality)) * jnp.abs(runs.value)
+    index = jax.vmap(_best_index)(runs, runs.value + jnp.where(runs.success, 0, margin))
+    return jax.tree.map(lambda leaf: leaf[jnp.arange(len(index)), index], runs)
+
+
+@jax.jit
 def _lowest(runs: Result) -> tuple[jax.Array, Result]:
+    index = _best_index(runs, runs.value)
+    return index, jax.tree.map(lambda leaf: leaf[index], runs)
+
+
+def _best_index(runs: Result, values: jax.Array) -> jax.Array:
     violation = runs.constraint_violation
     assert violation is not None
     eligible = jnp.isfinite(runs.value + violation)
     feasible = violation <= tolerances.FEASIBLE_RUN(eps_of(violation))
     feasible = (feasible | (runs.status == Status.CONVERGED.value)) & eligible
     feasible &= runs.status != Status.INFEASIBLE.value
-    index = jnp.where(
+    return jnp.where(
         jnp.any(feasible),
-        jnp.argmin(jnp.where(feasible, runs.value, jnp.inf)),
+        jnp.argmin(jnp.where(feasible, values, jnp.inf)),
         jnp.argmin(jnp.where(eligible, violation, jnp.inf)),
     )
-    return index, jax.tree.map(lambda leaf: leaf[index], runs)

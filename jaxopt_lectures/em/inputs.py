@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lectures.core.data import as_data
-from jaxopt_lectures.core.each import Each, from_pandas, is_each, one_solve
+from jaxopt_lectures.core.each import from_pandas, is_each, one_solve
 from jaxopt_lectures.core.options import is_known
 from jaxopt_lectures.core.rows import Streamed, left_to_the_compiler
 
@@ -18,7 +18,7 @@ _ENTRIES_AT_ONCE = 2**22  # Bounds the memory of a check.
 def as_array(name: str, given: Any) -> Any:
     """`given` as one array of real numbers."""
     if is_each(given):
-        return Each(as_array(name, given.value))
+        return given.holding(as_array(name, given.value))
     if not isinstance(given, jax.Array | jax.ShapeDtypeStruct | Streamed):
         try:
             is_special = isinstance(given, np.memmap | np.ma.MaskedArray)

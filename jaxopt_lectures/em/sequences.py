@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_lectures.core.each import Each, is_each
+from jaxopt_lectures.core.each import is_each
 from jaxopt_lectures.em import inputs
 
 
@@ -67,7 +67,8 @@ def without_padding(observations: Any, lengths: Any, filler: float = 0) -> Any:
     live = np.arange(shape_of(observations)[1]) < ends[..., None]
     live = live.reshape(ends.shape[:-1] + (shape if len(shape) == 1 else (*shape[:-1], 1)))
     found = np.where(live, values, filler)
-    return Each(found) if is_each(observations) or is_each(lengths) else found
+    marker = next(filter(is_each, (observations, lengths)), None)
+    return found if marker is None else marker.holding(found)
 
 
 def by_step(

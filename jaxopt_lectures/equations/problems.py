@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxopt_lectures.core.flat import FlatView, as_start
 from jaxopt_lectures.core.problem import BatchSizes, Conditions, Multipliers, Problem, Solution
 from jaxopt_lectures.problems.bounds import Bounds
+from jaxopt_lectures.problems.external.function import External
 from jaxopt_lectures.problems.objective import Objective
 from jaxopt_lectures.pytrees.records import PyTree, spec
 
@@ -57,6 +58,11 @@ class SquareSystem(Problem):
 
     def own_starts(self, count: int | None, key: jax.Array | None) -> PyTree:
         return self._function.own_starts(count, key)
+
+    def started_at(self, x0: PyTree) -> Self:
+        if not isinstance(self.fun, External):
+            return self
+        return replace(self, fun=self.fun.prepared(self._function.bounds, None, x0, *self.args))
 
     def staged(self, x: PyTree, batch_sizes: BatchSizes = (None,)) -> Self:
         staged: Any = self._function.staged(x)

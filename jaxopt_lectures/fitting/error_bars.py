@@ -1,5 +1,6 @@
 """The covariance of fitted parameters."""
 
+import functools
 from typing import Any
 
 import jax
@@ -11,18 +12,21 @@ from jaxopt_lectures.core.flat import as_start, start_shapes
 from jaxopt_lectures.core.options import check_dense_size
 from jaxopt_lectures.drivers.devices import on_any_mesh
 from jaxopt_lectures.drivers.engines import call_once, if_possible
+from jaxopt_lectures.drivers.grids import over_grid
 from jaxopt_lectures.drivers.schedule import BatchPlan, map_batch
-from jaxopt_lectures.fitting.curves import Deviation, count_left_out
 from jaxopt_lectures.fitting.linearisation import FlatResiduals
 from jaxopt_lectures.linalg.eigen import eigh
 from jaxopt_lectures.linalg.equilibration import equilibrate
 from jaxopt_lectures.linalg.inverses import inverse_of_curvature, inverse_of_gram
-from jaxopt_lectures.linalg.products import diagonal, matmul, norm, outer, sandwich
+from jaxopt_lectures.linalg.products import diagonal, matmul, norm, or_one, outer, sandwich
 from jaxopt_lectures.linalg.symmetric import decouple, either
+from jaxopt_lectures.linalg.tolerances import eps_of
+from jaxopt_lectures.problems.constraints import Constraints
 from jaxopt_lectures.problems.flat_problem import FlatProblem
 from jaxopt_lectures.problems.function_problem import FunctionProblem, check_function_problem
-from jaxopt_lectures.problems.least_squares import LeastSquares
-from jaxopt_lectures.pytrees.records import PyTree, Static
+from jaxopt_lectures.problems.least_squares import SumOfSquares
+from jaxopt_lectures.pytrees.records import PyTree, Static, record
+from jaxopt_lectures.tracing.host import with_own_exceptions
 from jaxopt_lectures.tracing.staging import full_precision
 
 _LEAST_FREEDOM = 1e-3  # With fewer degrees of freedom, nothing is left to estimate the noise from.
@@ -32,32 +36,56 @@ def covariance(problem: FunctionProblem, x: PyTree, absolute_sigma: bool = False
     """The covariance of the minimiser `x`, over its leaves flattened in order.
 
     For least squares it is (JᵀJ)⁻¹ times RSS / (m − n), or with `absolute_sigma` (JᵀJ)⁻¹ alone.
-    A prior adds its curvature to JᵀJ, and n then counts only what the data determine. For other
-    problems it is the inverse Hessian (of the sum, for a `FiniteSum`). It is zero for a fixed
-    parameter, and infinite for one that nothing determines. `problem` and `x` may hold `each`,
-    which adds a first axis.
+    A prior adds its curvature to JᵀJ, and n then counts only what the data determine. Equalities
+    confine it to their tangent plane. For other problems it is the inverse Hessian (of the sum, for
+    a `FiniteSum`). It is zero for a fixed parameter, and infinite for one that nothing determines.
+    `problem` and `x` may hold `each`, which adds the batch's axes.
     """
-    return error_bars(problem, x, absolute_sigma)[1]
+    return _of_grid(problem, x, absolute_sigma).covariance
 
 
 def standard_errors(problem: FunctionProblem, x: PyTree, absolute_sigma: bool = False) -> PyTree:
     """The square roots of the diagonal of `covariance`, shaped like `x`."""
-    return error_bars(problem, x, absolute_sigma)[0]
+    return _of_grid(problem, x, absolute_sigma).standard_errors
 
 
+@record
+class ErrorBars:
+    """See `FitResult`. `noise` is the factor by which the scatter has widened them."""
+
+    standard_errors: PyTree
+    covariance: jax.Array
+    noise: jax.Array
+    is_fixed: jax.Array
+    is_on_bound: jax.Array
+    chi_square: jax.Array | None = None
+    num_points: jax.Array | None = None
+    dof: jax.Array | None = None
+
+
+def _of_grid(problem: FunctionProblem, x: PyTree, absolute_sigma: bool) -> ErrorBars:
+    run = functools.partial(error_bars, absolute_sigma=absolute_sigma)
+    return over_grid(run, {"problem": problem, "x": x})
+
+
+def check_has_error_bars(problem: Any) -> None:
+    is_fit = isinstance(problem, SumOfSquares)
+    check_function_problem(problem, takes_models=True, takes_constraints=is_fit)
+
+
+@with_own_exceptions
 @on_any_mesh
 def error_bars(
     problem: FunctionProblem, x: PyTree, absolute_sigma: bool, **schedule: Any
-) -> tuple[PyTree, jax.Array]:
-    """The standard errors and the covariance. The keywords are those of a `BatchPlan`."""
-    check_function_problem(problem, takes_models=True)
+) -> ErrorBars:
+    """For one solve, or a batch along one axis. The keywords are those of a `BatchPlan`."""
+    check_has_error_bars(problem)
     problem.check_start(x, "x")
     size = batch_size({"problem": problem, "x": x})
     with full_precision():
-        staged = problem.staged(start_shapes(one_solve(x), "x"))
-    is_curve = isinstance(getattr(problem, "residuals", None), Deviation)
-    inputs = (staged, x, Static((bool(absolute_sigma), is_curve)))
-    plan = BatchPlan(size or 1, **schedule)
+        staged = problem.started_at(x).staged(start_shapes(one_solve(x), "x"))
+    is_known = not isinstance(problem, SumOfSquares) or problem._is_noise_known(absolute_sigma)
+    inputs, plan = (staged, x, Static(is_known)), BatchPlan(size or 1, **schedule)
     return (
         call_once(_of_one, inputs, if_possible(plan.request))
         if size is None
@@ -66,24 +94,28 @@ def error_bars(
 
 
 @jax.jit
-def _of_one(inputs: tuple[FunctionProblem, PyTree, Static]) -> tuple[PyTree, jax.Array]:
-    problem, x, (absolute_sigma, is_curve) = *inputs[:2], inputs[2].value
-    x = as_start(x)
+def _of_one(inputs: tuple[FunctionProblem, PyTree, Static]) -> ErrorBars:
+    problem, x, is_noise_known = inputs[0], as_start(inputs[1]), inputs[2].value
     flat = FlatProblem(problem, x)
-    problem, point = flat.problem, flat.vector(x)
+    problem, point = flat.problem, flat.limits.clip(flat.vector(x))
     check_dense_size("covariance", point, name="x")
-    if flat.box is not None:
-        point = flat.box.clip(point)
-    fixed = flat.frozen(point)
-
-    if isinstance(problem, LeastSquares):
-        left_out = count_left_out(*problem.args[1:3]) if is_curve else 0
-        matrix, unknown = _from_jacobian(flat, point, fixed, absolute_sigma, left_out)
+    fixed, noise, statistics = flat.frozen(point), jnp.ones((), point.dtype), {}
+    if isinstance(problem, SumOfSquares):
+        at = flat.parameters(point)
+        count = jnp.sum(~problem._is_left_out(at), dtype=jnp.int32)
+        gaussian = FlatProblem(problem._with_gaussian_noise(at), x)
+        matrix, unknown, noise, free = _from_jacobian(gaussian, point, fixed, is_noise_known, count)
+        statistics = {
+            "chi_square": problem._chi_square(at),
+            "num_points": count,
+            "dof": count - free,
+        }
     else:
         matrix, unknown = inverse_of_curvature(
             decouple(problem._count * flat.hessian(point), fixed)
         )
     failed = ~jnp.isfinite(problem.value(flat.parameters(point))) | jnp.isnan(matrix).any()
+    is_on_bound = ((point <= flat.limits.lower) | (point >= flat.limits.upper)) & ~fixed
     if flat.reparametrisation.has_transform:
         jacobian = flat.parameter_jacobian(point) * ~fixed
         matrix = matmul(jacobian, matmul(matrix, jacobian.T))
@@ -94,33 +126,83 @@ def _of_one(inputs: tuple[FunctionProblem, PyTree, Static]) -> tuple[PyTree, jax
     errors = jnp.where(
         fixed & ~failed, 0, jnp.sqrt(jnp.where(fixed & ~failed, 1, diagonal(matrix)))
     )
-    return flat.view.unravel(errors), matrix
+    return ErrorBars(
+        standard_errors=flat.view.unravel(errors),
+        covariance=matrix,
+        noise=noise,
+        is_fixed=fixed,
+        is_on_bound=is_on_bound,
+        **statistics,
+    )
 
 
 def _from_jacobian(
-    flat: FlatProblem, x: jax.Array, fixed: jax.Array, absolute_sigma: bool, left_out: Any
-) -> tuple[jax.Array, jax.Array]:
+    flat: FlatProblem, x: jax.Array, fixed: jax.Array, is_noise_known: bool, count: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """The covariance, what it leaves undetermined, the noise, and the count of free parameters."""
     flat_residuals = FlatResiduals(flat)
     columns = jnp.where(fixed[:, None], 0, flat_residuals.linearise(x)[2].columns)
     own = columns.shape[1] - flat_residuals.prior_rows
     if not flat.reparametrisation.is_gaussian:
         columns = jnp.concatenate([columns[:, :own], _prior_columns(flat, x, fixed)], axis=1)
-    if absolute_sigma:
-        return inverse_of_gram(columns)
-
+    normals, free = _normals(flat, x, fixed), jnp.sum(~fixed, dtype=jnp.int32)
+    if is_noise_known:
+        inverse, unknown, rank = _inverse_along(columns, normals)
+        return inverse, unknown, jnp.ones((), x.dtype), free - rank
     # The parameters that the data determine: those that are free, less the prior's part in them.
-    determined = jnp.sum(~fixed, dtype=x.dtype)
-    if columns.shape[1] > own:
-        prior = columns[:, own:]
-        determined -= jnp.sum(prior * matmul(inverse_of_gram(columns)[0], prior))
-    # Huber's (1981) estimate of the noise, which without a robust loss is √(RSS / (m − n)).
-    slope, weight = (rows[:own] for rows in flat_residuals.influence(flat_residuals(x)))
-    count, exact = jnp.asarray(own - left_out, x.dtype), jnp.all(slope == 0)
-    mean_weight = (jnp.sum(weight) - left_out) / jnp.maximum(count, 1)
-    freedom = count - determined
-    noise = norm(jnp.where(exact, 1, slope)) / jnp.sqrt(jnp.maximum(freedom, 1) * mean_weight)
-    inverse, unknown = inverse_of_gram(columns / noise.astype(x.dtype))
-    return jnp.where(exact, 0, inverse), unknown | (freedom < _LEAST_FREEDOM)
+    determined = free.astype(x.dtype)
+    if columns.shape[1] > own or normals is not None:
+        (inverse, _, rank), prior = _inverse_along(columns, normals), columns[:, own:]
+        determined -= rank + jnp.sum(prior * matmul(inverse, prior))
+    noise, freedom = noise_of(flat_residuals, x, count), count - determined
+    noise /= jnp.sqrt(jnp.maximum(freedom, 1)).astype(x.dtype)
+    inverse, unknown, rank = _inverse_along(columns / jnp.where(noise == 0, 1, noise), normals)
+    return (
+        jnp.where(noise == 0, 0, inverse),
+        unknown | (freedom < _LEAST_FREEDOM),
+        noise,
+        free - rank,
+    )
+
+
+def noise_of(flat_residuals: FlatResiduals, x: jax.Array, count: jax.Array) -> jax.Array:
+    """Huber's (1981) estimate times √(m − n), for m = `count`. Without a robust loss it is √RSS."""
+    residuals = flat_residuals(x)
+    own = residuals.size - flat_residuals.prior_rows
+    slope, weight = (rows[:own] for rows in flat_residuals.influence(residuals))
+    mean_weight = (jnp.sum(weight) - (own - count)) / jnp.maximum(count, 1)
+    is_exact = jnp.all(slope == 0)
+    size = norm(jnp.where(is_exact, 1, slope)) / jnp.sqrt(mean_weight)
+    return jnp.where(is_exact, 0, size).astype(x.dtype)
+
+
+def _normals(flat: FlatProblem, x: jax.Array, fixed: jax.Array) -> jax.Array | None:
+    """The gradients of the equalities, a column each."""
+    if flat.problem.eq is None:
+        return None
+    constraints = Constraints(flat.problem, flat.parameters(x))
+
+    def equalities(z: jax.Array) -> tuple[jax.Array, None]:
+        return constraints(flat.parameters(z))[: constraints.num_equalities], None
+
+    return jnp.where(fixed[:, None], 0, flat.jacobian(equalities, x, forward_first=True)[0].T)
+
+
+def _inverse_along(columns: jax.Array, normals: jax.Array | None) -> tuple[Any, Any, Any]:
+    """(JᵀJ)⁻¹ within the plane Ax = 0 of these `normals`, what it leaves undetermined, and the rank
+    of A. With M = (JᵀJ + AᵀA)⁻¹ it is M − MAᵀ(AMAᵀ)⁺AM (Silvey, 1959), here as a product."""
+    if normals is None:
+        return *inverse_of_gram(columns), jnp.int32(0)
+    lengths = or_one(norm(columns))
+    normals /= or_one(norm(normals / lengths[:, None], axis=0))
+    inverse, unknown = inverse_of_gram(jnp.concatenate([columns, normals], axis=1))
+    middle = inverse_of_curvature(sandwich(normals.T, inverse))[0]
+    across = matmul(inverse, sandwich(normals, middle))
+    within = sandwich(jnp.eye(len(columns), dtype=across.dtype) - across, inverse)
+    rank = jnp.round(jnp.sum(diagonal(across))).astype(jnp.int32)
+    # What the equalities alone determine has only rounding left.
+    is_pinned = diagonal(within) <= eps_of(within) * diagonal(inverse)
+    return jnp.where(either(is_pinned), 0, within), unknown, rank
 
 
 def _prior_columns(flat: FlatProblem, x: jax.Array, fixed: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxopt_lectures.linalg.products import matvec, norm
 from jaxopt_lectures.problems.flat_problem import FlatProblem
 from jaxopt_lectures.problems.function_problem import check_function_problem
-from jaxopt_lectures.problems.least_squares import LeastSquares
+from jaxopt_lectures.problems.least_squares import SumOfSquares
 from jaxopt_lectures.pytrees.records import PyTree, Scalar, record
 
 MAX_JACOBIAN_ENTRIES = 2**30
@@ -67,7 +67,7 @@ class FlatResiduals:
     """The residuals of a `LeastSquares` problem, then its Gaussian priors', over the flat view."""
 
     def __init__(self, flat: FlatProblem) -> None:
-        assert isinstance(flat.problem, LeastSquares)
+        assert isinstance(flat.problem, SumOfSquares)
         self.problem, self.flat = flat.problem, flat
         self.prior_rows = 0
         if self.problem.prior is not None:
@@ -137,7 +137,7 @@ class FlatResiduals:
 
 def check_least_squares(solver: Any, problem: Any) -> None:
     check_function_problem(problem)
-    if not isinstance(problem, LeastSquares):
+    if not isinstance(problem, SumOfSquares):
         raise TypeError(
             f"`{type(solver).__name__}` needs the residuals, so `problem` must be a "
             f"`LeastSquares`, not a {type(problem).__name__}. For a scalar function use `BFGS`, "

@@ -13,4 +13,4 @@ def staged_at(problem: FunctionProblem, x: PyTree) -> tuple[FunctionProblem, PyT
         raise ValueError("`each` has no meaning here. For many points, use `jax.vmap`.")
     problem.check_start(x, "x")
     with full_precision():
-        return problem.staged(start_shapes(x, "x")), as_start(x)
+        return problem.started_at(x).staged(start_shapes(x, "x")), as_start(x)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxopt_lectures.core.data import as_setting
 from jaxopt_lectures.core.each import Each, is_each
 from jaxopt_lectures.core.options import check_broadcasts
+from jaxopt_lectures.pytrees.names import key_name
 from jaxopt_lectures.pytrees.records import PyTree, spec
 from jaxopt_lectures.pytrees.trees import is_traced
 
@@ -19,7 +20,7 @@ class Bounds:
     """`lower` ≤ x ≤ `upper`, entry by entry.
 
     Each is a scalar, None, or a pytree prefix of x whose arrays broadcast to the leaves below
-    them. Infinities are fine, and lower = upper holds a parameter fixed.
+    them. A dict may leave keys out. Infinities are fine, and lower = upper holds a parameter fixed.
     """
 
     lower: PyTree = None
@@ -50,7 +51,7 @@ class Bounds:
 def as_bounds(bounds: Any) -> Bounds | None:
     """A problem's `bounds=`, checked. `each` around the whole is `each` around both sides."""
     if is_each(bounds) and isinstance(whole := bounds.value, Bounds):
-        return Bounds(Each(whole.lower), Each(whole.upper))
+        return Bounds(bounds.holding(whole.lower), bounds.holding(whole.upper))
     if not isinstance(bounds, Bounds | None):
         raise TypeError(
             f"`bounds` must be `Bounds(lower, upper)`, got {bounds!r}. A bare tuple or "
@@ -102,6 +103,9 @@ def spread_over(bound: PyTree, x: PyTree, missing: float, where: str) -> list[An
         scalars = all(getattr(child, "shape", None) == () for _, child in children)
         if isinstance(x, list | tuple) and scalars and _shape(bound) == (len(x),):
             parts = [jax.tree.map(lambda b, i=i: b[..., i], bound) for i in range(len(x))]
+    elif isinstance(inner, dict):
+        parts = _by_key(inner, [key_name(path[0]) for path, _ in children], where)
+        parts = list(map(Each, parts)) if is_each(bound) else parts
     else:
         if isinstance(inner, list | tuple) and type(x) in (list, tuple):
             inner = type(x)(inner)
@@ -117,6 +121,15 @@ def spread_over(bound: PyTree, x: PyTree, missing: float, where: str) -> list[An
         for part, (path, child) in zip(parts, children, strict=True)
         for leaf in spread_over(part, child, missing, where + jax.tree_util.keystr(path))
     ]
+
+
+def _by_key(given: dict[Any, Any], keys: list[Any], where: str) -> list[Any]:
+    if unknown := [key for key in given if key not in keys]:
+        raise ValueError(
+            f"`{where}` must have the structure of the start there, but {unknown[0]!r} is none of "
+            f"its keys, {keys}."
+        )
+    return [given.get(key) for key in keys]
 
 
 def _for_leaf(bound: PyTree, leaf: Any, missing: float, where: str) -> Any:

@@ -206,6 +206,13 @@ class FiniteSum(FunctionProblem):
             return replace(self, block_size=batch_sizes[0]).staged(x, batch_sizes)
         return replace(super().staged(x, batch_sizes), data=streamed_if_large(self.data))
 
+    def _resampled(self, x: PyTree, key: jax.Array) -> dict[str, Any]:
+        drawn = jax.random.randint(key, (self._count,), 0, self._count)
+        return {"data": jax.tree.map(lambda rows: rows[drawn], self.data)}
+
+    def _output_like(self, x: PyTree) -> PyTree:
+        return None if self.has_aux or self._has_model_state else 0.0
+
     def _staged_function(self, x: PyTree, batch_sizes: BatchSizes) -> Callable[..., Any]:
         count, data = self._count, one_solve(self.data)
 

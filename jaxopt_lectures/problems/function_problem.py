@@ -11,13 +11,14 @@ import jax.numpy as jnp
 
 from jaxopt_lectures.core.box import Box
 from jaxopt_lectures.core.data import as_arguments
-from jaxopt_lectures.core.each import Each, from_pandas, is_each, is_pandas, one_solve, unmarked
+from jaxopt_lectures.core.each import from_pandas, is_each, is_pandas, one_solve, unmarked
 from jaxopt_lectures.core.flat import FlatView, as_start, start_shapes
 from jaxopt_lectures.core.options import check_choice
 from jaxopt_lectures.core.problem import BatchSizes, Problem
 from jaxopt_lectures.linalg.products import max_norm
 from jaxopt_lectures.problems.bounds import Bounds, as_bounds
 from jaxopt_lectures.problems.constraints import Constraints
+from jaxopt_lectures.problems.external.function import External
 from jaxopt_lectures.problems.nonsmooth.penalties import Penalty
 from jaxopt_lectures.problems.nonsmooth.penalty_term import (
     StagedPenalty,
@@ -89,7 +90,7 @@ class FunctionProblem(Problem):
         check_prefix("penalty", self.penalty, Penalty)
         # `each` around a whole tuple is the same as `each` around every part.
         if is_each(args) and type(args.value) is tuple:
-            args = tuple(map(Each, args.value))
+            args = tuple(map(args.holding, args.value))
         args = as_arguments("args", args if type(args) is tuple else (args,))
         object.__setattr__(self, "args", args)
         object.__setattr__(self, "bounds", as_bounds(self.bounds))
@@ -113,6 +114,22 @@ class FunctionProblem(Problem):
     @property
     def _has_model_state(self) -> bool:
         return False
+
+    @property
+    def _before_args(self) -> tuple[PyTree, ...]:
+        """What the function takes between x and `args`, if that is always the same."""
+        return ()
+
+    def _output_like(self, x: PyTree) -> PyTree:
+        """What the function's output is shaped like, if that is known without calling it."""
+        return None
+
+    def _resampled(self, x: PyTree, key: jax.Array) -> dict[str, Any]:
+        """The fields that differ in one resample of a bootstrap around the minimiser `x`."""
+        raise TypeError(
+            f"`bootstrap` finds no data to resample in an `{type(self).__name__}`. State the "
+            "problem as a `CurveFit`, a `LeastSquares` or a `FiniteSum`."
+        )
 
     def _with_penalty_as_prior(self, x: PyTree) -> Self:
         """The same problem, with no `penalty` if that can be a prior."""
@@ -194,6 +211,17 @@ class FunctionProblem(Problem):
             )
         return output[0], jax.tree.map(jnp.asarray, output[1])
 
+    def started_at(self, x0: PyTree) -> Self:
+        function, args = self._function_and_args()
+        functions = {self._function_name: function, "eq": self.eq, "ineq": self.ineq}
+        prepared: dict[str, Any] = {}
+        for name, own in functions.items():
+            if isinstance(own, External):
+                is_main = name == self._function_name
+                like, before = (self._output_like(x0), self._before_args) if is_main else (None, ())
+                prepared[name] = own.prepared(self.bounds, like, x0, *before, *args)
+        return dataclasses.replace(self, **prepared) if prepared else self
+
     def staged(self, x: PyTree, batch_sizes: BatchSizes = (None,)) -> Self:
         if (converted := self._with_penalty_as_prior(x)) is not self:
             return converted.staged(x, batch_sizes)
@@ -230,7 +258,7 @@ class FunctionProblem(Problem):
     def _staged_function(self, x: PyTree, batch_sizes: BatchSizes) -> Callable[..., Any]:
         self._check_has_function()
         function, args = self._function_and_args()
-        return stage(function, x, *args, **self._keywords(None))
+        return stage(function, x, *self._before_args, *args, **self._keywords(None))
 
     def check_start(self, x0: PyTree, name: str) -> None:
         if self.prior is not None or self.transform is not None:
@@ -239,7 +267,7 @@ class FunctionProblem(Problem):
 
     def own_starts(self, count: int | None, key: jax.Array | None) -> PyTree:
         def check(shapes: PyTree) -> None:
-            if self._has_function:
+            if self._has_function and not isinstance(self._function_and_args()[0], External):
                 self.staged(shapes)
 
         return starts_within(self.bounds, count, key, check)
@@ -263,8 +291,8 @@ def check_function_problem(
         if problem._is_constrained and not takes_constraints:
             raise ValueError(
                 "The problem has `eq` or `ineq`, which only `SQP`, `AugmentedLagrangian` and "
-                "`QuadraticPenalty` honour. `curve_fit`, error bars, `laplace` and `curvature` "
-                "take none; for a constrained fit use `least_squares`."
+                "`QuadraticPenalty` honour. Error bars take them only for a sum of squares, and "
+                "`laplace` and `curvature` take none."
             )
         return
     if isinstance(problem, Problem):

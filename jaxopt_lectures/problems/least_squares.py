@@ -1,12 +1,13 @@
 """A sum of squares, or of robust losses, to minimise."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY
-from typing import Any, ClassVar
+from dataclasses import KW_ONLY, field
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 
+from jaxopt_lectures.core.box import Box
 from jaxopt_lectures.core.each import is_each
 from jaxopt_lectures.core.flat import FlatView
 from jaxopt_lectures.core.options import check_scalars
@@ -19,22 +20,13 @@ from jaxopt_lectures.pytrees.records import PyTree, check_pytree, spec
 
 
 @spec
-class LeastSquares(FunctionProblem):
-    """Minimise ½‖r‖² for r = `residuals(x, *args)`. Takes the keywords of `FunctionProblem` too.
+class SumOfSquares(FunctionProblem):
+    """What `LeastSquares` and `CurveFit` share. A subclass says what the residuals are."""
 
-    Attributes:
-        residuals: A pure function that returns any pytree of arrays. A complex residual counts
-            as two real ones.
-        args: As in `Objective`.
-        loss: One of `jl.losses`, to use in place of ½r² for each residual.
-    """
-
-    residuals: Callable[..., Any]
-    args: Any = ()
     _: KW_ONLY
     loss: Loss | None = None
+    _shift: Any = field(default=None, repr=False)  # What a bootstrap adds to the flat residuals.
 
-    _function_name: ClassVar[str] = "residuals"
     is_bounded_below: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -47,8 +39,40 @@ class LeastSquares(FunctionProblem):
         if self.loss is not None:
             check_pytree("loss", self.loss)
 
-    def _function_and_args(self) -> tuple[Any, Any]:
-        return self.residuals, self.args
+    def _residuals(self, x: PyTree, key: jax.Array | None) -> tuple[PyTree, PyTree]:
+        """A pytree of them, and the aux."""
+        return self._call(x, key)
+
+    def _is_left_out(self, x: PyTree) -> jax.Array:
+        """Which of the flat residuals are zero because they stand for no observation."""
+        return jnp.zeros(jax.eval_shape(self.flat_residuals, x)[0].shape, bool)
+
+    def _count_free(self, x: PyTree) -> jax.Array | int:
+        """The parameters that no bounds hold fixed."""
+        view = FlatView(x)
+        if self.bounds is None:
+            return view.size
+        return jnp.sum(~Box.of(self.bounds.per_leaf(x), x, view.dtype).fixed)
+
+    def _chi_square(self, x: PyTree) -> jax.Array:
+        return jnp.sum(self.flat_residuals(x)[0] ** 2)
+
+    def _is_noise_known(self, absolute_sigma: bool) -> bool:
+        return bool(absolute_sigma)
+
+    def _with_gaussian_noise(self, x: PyTree) -> Self:
+        """A problem for which JᵀJ at `x` is this one's Fisher information."""
+        return self
+
+    def _resampled(self, x: PyTree, key: jax.Array) -> dict[str, Any]:
+        """The residuals at `x`, centred and drawn with replacement: Efron and Tibshirani (1993),
+        section 9.4. They are widened for the degrees of freedom that the fit took."""
+        residuals, is_left_out = self.flat_residuals(x)[0], self._is_left_out(x)
+        count = jnp.sum(~is_left_out)
+        widening = jnp.sqrt(count / jnp.maximum(count - self._count_free(x), 1))
+        errors = widening.astype(residuals.dtype) * (residuals - jnp.sum(residuals) / count)
+        drawn = jnp.argsort(is_left_out)[jax.random.randint(key, residuals.shape, 0, count)]
+        return {"_shift": jnp.where(is_left_out, 0, errors[drawn] - residuals)}
 
     def conditions(self, near: Solution) -> Conditions:
         is_plain = not self._is_constrained and self.penalty is None
@@ -56,14 +80,15 @@ class LeastSquares(FunctionProblem):
 
     def flat_residuals(self, x: PyTree, key: jax.Array | None = None) -> tuple[jax.Array, PyTree]:
         """The residuals at `x` as one real vector, and the aux."""
-        output, aux = self._call(x, key)
+        output, aux = self._residuals(x, key)
         leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(output)]
         if not any(leaf.size for leaf in leaves):
             raise ValueError("`residuals` must return at least one number, but it returned none.")
         for leaf in leaves:
             if not jnp.issubdtype(leaf.dtype, jnp.inexact):
                 raise TypeError(f"`residuals` must return floating-point arrays, got {leaf.dtype}.")
-        return FlatView(leaves).ravel(leaves), aux
+        residuals = FlatView(leaves).ravel(leaves)
+        return residuals if self._shift is None else residuals + self._shift, aux
 
     def total(self, residuals: jax.Array) -> jax.Array:
         """The value without the prior, given the flat residuals."""
@@ -75,3 +100,23 @@ class LeastSquares(FunctionProblem):
     def _cost(self, x: PyTree, key: jax.Array | None) -> tuple[jax.Array, PyTree]:
         residuals, aux = self.flat_residuals(x, key)
         return self.total(residuals), aux
+
+
+@spec
+class LeastSquares(SumOfSquares):
+    """Minimise ½‖r‖² for r = `residuals(x, *args)`. Takes the keywords of `FunctionProblem` too.
+
+    Attributes:
+        residuals: A pure function that returns any pytree of arrays. A complex residual counts
+            as two real ones.
+        args: As in `Objective`.
+        loss: One of `jl.losses`, to use in place of ½r² for each residual.
+    """
+
+    residuals: Callable[..., Any]
+    args: Any = ()
+
+    _function_name: ClassVar[str] = "residuals"
+
+    def _function_and_args(self) -> tuple[Any, Any]:
+        return self.residuals, self.args

@@ -35,6 +35,9 @@ class Objective(FunctionProblem):
     def _function_and_args(self) -> tuple[Any, Any]:
         return self.fun, self.args
 
+    def _output_like(self, x: PyTree) -> PyTree:
+        return None if self.has_aux else 0.0
+
     def _cost(self, x: PyTree, key: jax.Array | None) -> tuple[jax.Array, PyTree]:
         output, aux = self._call(x, key)
         hint = "Reduce it, for example with `jnp.sum`, or pass residuals to `LeastSquares`."

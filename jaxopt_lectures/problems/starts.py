@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_lectures.core.batch import Batch
 from jaxopt_lectures.core.box import Box
-from jaxopt_lectures.core.each import is_each
-from jaxopt_lectures.core.flat import FlatView
+from jaxopt_lectures.core.each import Each, is_each, one_solve, unmarked
+from jaxopt_lectures.core.flat import FlatView, as_start, start_shapes
 from jaxopt_lectures.problems.bounds import Bounds
 from jaxopt_lectures.pytrees.records import PyTree
+from jaxopt_lectures.pytrees.trees import is_traced
 
 _BITS = 24  # As many as a float32 holds.
 
@@ -46,6 +48,35 @@ def starts_within(
     if count is None:
         return place(jnp.asarray(0.5))
     return jax.vmap(place)(_sobol(count, view.size, key).astype(view.dtype) / 2**_BITS)
+
+
+def starts_around(bounds: Bounds | None, x0: PyTree, count: int, key: jax.Array | None) -> PyTree:
+    """Likewise for points like `x0`, which gives the entries that lack a finite bound.
+
+    Either may hold `each`, and so then does the result, with the starts along its second axis.
+    """
+    shapes = start_shapes(one_solve(x0))
+    sides = (bounds or Bounds()).per_leaf(shapes)
+    if not is_traced(sides) and not any(
+        np.isfinite(lower).any() and np.isfinite(upper).any() for lower, upper in unmarked(sides)
+    ):
+        raise ValueError(f"`starts` can be a count, such as {count}, only within finite `bounds`.")
+    batch = Batch.of((bounds, x0))
+    found = _placed(batch, _sobol(count, FlatView(shapes).size, key))
+    return Each(found) if batch.rows else found
+
+
+@jax.jit
+def _placed(batch: Batch, points: jax.Array) -> PyTree:
+    def of_one(row: list[jax.Array]) -> PyTree:
+        bounds, x0 = batch.inputs(row)
+        view = FlatView(x0 := as_start(x0))
+        box, fractions = Box.of(bounds.per_leaf(x0), x0, view.dtype), points / 2**_BITS
+        within = box.clip((1 - fractions) * box.lower + fractions * box.upper)
+        is_bounded = jnp.isfinite(box.lower) & jnp.isfinite(box.upper)
+        return jax.vmap(view.unravel)(jnp.where(is_bounded, within, view.ravel(x0)))
+
+    return jax.vmap(of_one)(batch.rows) if batch.rows else of_one([])
 
 
 def _all_finite(sides: PyTree) -> bool:

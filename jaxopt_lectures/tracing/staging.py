@@ -22,6 +22,12 @@ from jaxopt_lectures.tracing.integers import evaluate_without_overflow, may_over
 from jaxopt_lectures.tracing.quirks import setting, with_constants_as_arguments
 from jaxopt_lectures.tracing.singularities import evaluate_with_finite_slopes, may_be_singular
 
+_UNTRACEABLE = (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError)
+_ADVICE = (
+    "JAX cannot trace your function. Write it with `jax.numpy`, and without Python's `if` on its "
+    "numbers; or, to call it as it is, wrap it as `jl.external(fun)`."
+)
+
 
 class ComparableJaxpr:
     """A jaxpr without constants, equal to any other with the same `key`."""
@@ -101,7 +107,12 @@ def stage(function: Callable[..., Any], *args: Any, **keywords: Any) -> StagedFu
 
     own = box(function)  # A callable that is a pytree has leaves of its own.
     inputs = one_solve((own, box((args, keywords))))
-    closed, output = jax.make_jaxpr(call, return_shape=True)(inputs)
+    try:
+        closed, output = jax.make_jaxpr(call, return_shape=True)(inputs)
+    except (TypeError, ValueError) as error:
+        if isinstance(error, _UNTRACEABLE) or isinstance(error.__cause__, _UNTRACEABLE):
+            error.args = (f"{_ADVICE}\n\n{error}",)
+        raise
     jaxpr = with_constants_as_arguments(closed.jaxpr)
     found = fingerprint(jaxpr)
     constants = tuple(map(array_key, closed.consts)) if found.rule_captures else None

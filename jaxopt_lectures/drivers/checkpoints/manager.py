@@ -73,7 +73,8 @@ class CheckpointManager:
         if (found := archive.read(self._folder)) is None:
             return None
         header, arrays = found
-        if difference := identity.first_difference(header["call"], self._description):
+        saved = migration.migrated_call(header["call"])
+        if difference := identity.first_difference(saved, self._description):
             self._refuse(*difference)
         if kind := identity.changed_capture(header.get("captured", {}), self._captured):
             self._refuse("problem", f"an array of {kind} that its function closes over has changed")

@@ -53,3 +53,26 @@ def _widened(path: str, array: np.ndarray, like: jax.Array) -> np.ndarray:
     """Format 1 held an optimiser's moments in the dtype of 16-bit weights."""
     is_narrow = array.dtype in (jnp.bfloat16, jnp.float16) and like.dtype == jnp.float32
     return array.astype(like.dtype) if is_narrow and ".optimizer_state" in path else array
+
+
+def migrated_call(call: dict[str, str]) -> dict[str, str]:
+    """Up to format 2, `curve_fit` solved a `LeastSquares` with t, y and sigma in its `args`."""
+    if call.get("problem.residuals") != "Deviation":
+        return call
+
+    def renamed(match: re.Match[str]) -> str:
+        place = int(match[1])
+        return (
+            f"problem.{('t', 'y', 'sigma')[place]}" if place < 3 else f"problem.args[{place - 3}]"
+        )
+
+    found = {
+        re.sub(r"^problem\.args\[(\d+)\]", renamed, path).replace(
+            ".residuals.model", ".model"
+        ): text
+        for path, text in call.items()
+        if path not in ("problem.residuals", "problem.residuals.has_aux")
+    }
+    if found.get("problem.sigma") == "None":
+        del found["problem.sigma"]
+    return found | {"problem": "CurveFit"}

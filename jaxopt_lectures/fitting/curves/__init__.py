@@ -1,0 +1,1 @@
+"""The problem of fitting a curve, its kinds of noise, and its result."""

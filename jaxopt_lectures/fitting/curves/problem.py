@@ -1,0 +1,249 @@
+"""A model, and the observations to fit it to."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, field, replace
+from typing import Any, ClassVar, Literal, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_lectures.core.data import as_data
+from jaxopt_lectures.core.each import first_solve, varying
+from jaxopt_lectures.core.flat import FlatView, as_start
+from jaxopt_lectures.core.options import check_choice, is_known
+from jaxopt_lectures.core.problem import BatchSizes
+from jaxopt_lectures.fitting.curves import checks, orthogonal
+from jaxopt_lectures.fitting.curves.fixed import as_fixed, holding_fixed
+from jaxopt_lectures.fitting.curves.observations import (
+    as_spread,
+    for_each_set,
+    leave_out_masked,
+    shaped_like,
+    with_nan_masked,
+)
+from jaxopt_lectures.fitting.curves.poisson import deviance_residuals
+from jaxopt_lectures.linalg.cholesky import cholesky
+from jaxopt_lectures.linalg.products import matvec
+from jaxopt_lectures.linalg.symmetric import decouple
+from jaxopt_lectures.problems.external.function import External
+from jaxopt_lectures.problems.least_squares import SumOfSquares
+from jaxopt_lectures.pytrees.records import PyTree, spec
+from jaxopt_lectures.pytrees.trees import constant
+
+
+@spec
+class CurveFit(SumOfSquares):
+    """Fit `model(x, t, *args)` to `y`. Takes the keywords of `LeastSquares` too.
+
+    Attributes:
+        model: A pure function whose output is shaped like `y`.
+        t: The independent variable: any pytree.
+        y: The observations: an array, or a pytree of data sets.
+        sigma: Their standard deviations, for all or for each data set. An infinite one leaves a
+            point out.
+        nan_policy: With `"omit"`, so does a NaN.
+        fixed: The parameters that stay at their start: their names, or a prefix of x of booleans.
+        noise: `"poisson"` is maximum likelihood on counts.
+        covariance: That of the flattened `y`, in place of `sigma`.
+        sigma_t: The standard deviations of `t`, for orthogonal distance regression.
+        absolute_sigma: Whether error bars and intervals take the noise at its word, where otherwise
+            they scale it to the scatter of the residuals.
+    """
+
+    model: Callable[..., Any]
+    t: PyTree
+    y: PyTree
+    sigma: PyTree = None
+    _: KW_ONLY
+    args: Any = ()
+    nan_policy: Literal["propagate", "omit"] = "propagate"
+    fixed: Any = None
+    noise: Literal["gaussian", "poisson"] = "gaussian"
+    covariance: Any = None
+    sigma_t: PyTree = None
+    absolute_sigma: bool = False
+    _whitener: Any = field(default=None, repr=False)  # L⁻¹ for LLᵀ = `covariance`, once staged.
+
+    _function_name: ClassVar[str] = "model"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("nan_policy", self.nan_policy, ("propagate", "omit"))
+        check_choice("noise", self.noise, ("gaussian", "poisson"))
+        t = with_nan_masked(self.t) if self.nan_policy == "omit" else self.t
+        t, y, sigma = leave_out_masked(t, self.y, as_spread(self.sigma, self.y))
+        given = {"t": t, "y": y, "sigma": sigma, "covariance": self.covariance}
+        for name, data in (given | {"sigma_t": as_spread(self.sigma_t, t)}).items():
+            object.__setattr__(self, name, as_data(name, data))
+        if self.sigma_t is not None:
+            object.__setattr__(self, "t", jax.tree.map(lambda leaf: 1.0 * leaf, self.t))
+        object.__setattr__(self, "fixed", as_fixed(self.fixed))
+        checks.check_options(self, isinstance(self.model, External))
+        checks.check_values(self, of_batch=False)
+
+    def _function_and_args(self) -> tuple[Any, Any]:
+        return self.model, self.args
+
+    @property
+    def _before_args(self) -> tuple[PyTree, ...]:
+        return (self.t,)
+
+    def _output_like(self, x: PyTree) -> PyTree:
+        is_traced = not is_known(*jax.tree.leaves((x, self.t, self.args)))
+        return self.y if is_traced and not self.has_aux else None
+
+    def started_at(self, x0: PyTree) -> Self:
+        if self.fixed is not None:
+            bounds, transform = holding_fixed(self.fixed, x0, self.bounds, self.transform)
+            self = replace(self, fixed=None, bounds=bounds, transform=transform)
+        return SumOfSquares.started_at(self, x0)
+
+    def as_function(self, x: PyTree) -> Self:
+        return self if self.fixed is None else self.started_at(constant(x))
+
+    def check_start(self, x0: PyTree, name: str) -> None:
+        super().check_start(x0, name)
+        if self.sigma_t is not None and is_known(*jax.tree.leaves((self, x0))):
+            problem, x = first_solve((self, x0))
+            is_pointwise = _is_pointwise(problem.staged(x := as_start(x)), x)
+            if is_known(is_pointwise) and not is_pointwise:
+                raise ValueError("With `sigma_t`, each output of `model` must use only its own t.")
+
+    def _staged(self, x: PyTree, batch_sizes: BatchSizes) -> Self:
+        checks.check_values(self, of_batch=True)  # Only now has `where` picked the solves.
+        staged = super()._staged(x, batch_sizes)
+        deciding = (self.covariance, self.sigma, self.y if self.nan_policy == "omit" else None)
+        if self.covariance is None or any(varying(deciding)):
+            return staged
+        observations = first_solve(self.y), self.sigma, self.nan_policy == "omit"
+        return replace(staged, _whitener=_whitener(self.covariance, _flat_gaps(*observations)))
+
+    @property
+    def _gaps(self) -> PyTree:
+        """Which observations are left out."""
+        return _gaps(self.y, self.sigma, self.nan_policy == "omit")
+
+    def _is_left_out(self, x: PyTree) -> jax.Array:
+        return _flat_gaps(self.y, self.sigma, self.nan_policy == "omit")
+
+    def _curve(self, x: PyTree, key: jax.Array | None, t: PyTree) -> tuple[PyTree, PyTree]:
+        """The model in the shape of `y`, and the aux."""
+        curve, aux = self._call(x, key, t)
+        returned, wanted = (str(jax.tree.structure(tree)) for tree in (curve, self.y))
+        if returned != wanted:
+            raise ValueError(f"`model` must return the structure of `y`, {wanted}, not {returned}.")
+        return jax.tree.map(
+            lambda own, y: shaped_like("`model`'s output", own, y), curve, self.y
+        ), aux
+
+    def _misfit(self, curve: PyTree) -> PyTree:
+        """The residuals of a `curve`, each of which has a variance of about one."""
+
+        def of(curve: jax.Array, y: Any, sigma: Any, is_gap: jax.Array) -> jax.Array:
+            if self.noise == "poisson":
+                curve, y = (
+                    jnp.where(is_gap, 1, own).astype((1.0 * curve).dtype) for own in (curve, y)
+                )
+                return jnp.where(is_gap, 0, deviance_residuals(curve, y))
+            return jnp.where(is_gap, 0, curve - y) / jnp.where(is_gap, 1, sigma)
+
+        if not self._may_have_gaps and self.noise == "gaussian":
+            return jax.tree.map(jnp.subtract, curve, self.y)
+        sigma = for_each_set(1.0 if self.sigma is None else self.sigma, self.y)
+        return jax.tree.map(of, curve, self.y, sigma, self._gaps)
+
+    @property
+    def _may_have_gaps(self) -> bool:
+        return self.sigma is not None or self.nan_policy == "omit"
+
+    def _residuals(self, x: PyTree, key: jax.Array | None) -> tuple[PyTree, PyTree]:
+        curve, aux = self._curve(x, key, self.t)
+        residuals = self._misfit(curve)
+        if self.sigma_t is not None:
+            residuals = orthogonal.distances(
+                _misfit_of_shifts, (self, x, key), self._no_shifts(residuals)
+            )
+        if self.covariance is not None:
+            whitener = self._whitener
+            if whitener is None:
+                whitener = _whitener(self.covariance, self._is_left_out(x))
+            residuals = matvec(whitener, FlatView(residuals).ravel(residuals))
+        if self._may_have_gaps and self.prior is None and not self._is_constrained:
+            # Too few points would fit perfectly, and look like a success.
+            is_gap = self._is_left_out(x)
+            too_few = jnp.any(is_gap) & (jnp.sum(~is_gap) < self._count_free(as_start(x)))
+            residuals = jax.tree.map(lambda own: jnp.where(too_few, jnp.nan, own), residuals)
+        return residuals, aux
+
+    def _no_shifts(self, misfit: jax.Array) -> jax.Array:
+        return jnp.zeros(
+            (orthogonal.count_variables(self.t, misfit.shape), misfit.size), misfit.dtype
+        )
+
+    def _chi_square(self, x: PyTree) -> jax.Array:
+        if self.noise == "gaussian":
+            return super()._chi_square(x)
+        zeros = jax.tree.map(lambda y, is_gap: jnp.sum((y == 0) & ~is_gap), self.y, self._gaps)
+        return super()._chi_square(x) - sum(jax.tree.leaves(zeros))  # See `deviance_residuals`.
+
+    def _is_noise_known(self, absolute_sigma: bool) -> bool:
+        return bool(absolute_sigma or self.absolute_sigma or self.noise == "poisson")
+
+    def _with_gaussian_noise(self, x: PyTree) -> Self:
+        if self.noise == "gaussian":
+            return self
+
+        def spread(mean: jax.Array, is_gap: jax.Array) -> jax.Array:
+            counts = (mean > 0) & ~is_gap
+            return jnp.where(counts, jnp.sqrt(jnp.where(counts, mean, 1)), jnp.inf)
+
+        sigma = jax.tree.map(spread, self._curve(x, None, self.t)[0], self._gaps)
+        return replace(self, noise="gaussian", sigma=sigma)
+
+    def _resampled(self, x: PyTree, key: jax.Array) -> dict[str, Any]:
+        if self.noise == "gaussian":
+            return super()._resampled(x, key)
+        mean = self._curve(x, None, self.t)[0]
+        view = FlatView(mean)
+        counts = view.unravel(jax.random.poisson(key, view.ravel(mean)).astype(view.dtype))
+        return {
+            "y": jax.tree.map(
+                lambda is_gap, new: jnp.where(is_gap, jnp.nan, new), self._gaps, counts
+            )
+        }
+
+
+def _gaps(y: PyTree, sigma: PyTree, omits_nan: bool) -> PyTree:
+    def of(y: Any, sigma: Any) -> jax.Array:
+        sigma = shaped_like("`sigma`", sigma, y)
+        return (sigma == np.inf) | (omits_nan and jnp.isnan(y) | jnp.isnan(sigma))
+
+    return jax.tree.map(of, y, for_each_set(1.0 if sigma is None else sigma, y))
+
+
+def _flat_gaps(y: PyTree, sigma: PyTree, omits_nan: bool) -> jax.Array:
+    pairs = zip(*map(jax.tree.leaves, (y, _gaps(y, sigma, omits_nan))), strict=True)
+    return jnp.concatenate([jnp.tile(own.ravel(), 1 + jnp.iscomplexobj(y)) for y, own in pairs])
+
+
+@jax.jit
+def _whitener(covariance: jax.Array, is_gap: jax.Array) -> jax.Array:
+    return cholesky(decouple(1.0 * covariance, is_gap))[1]
+
+
+def _misfit_of_shifts(inputs: tuple[CurveFit, PyTree, Any]) -> orthogonal.Misfit:
+    problem, x, key = inputs
+    sigma_t = for_each_set(problem.sigma_t, problem.t, "sigma_t")
+
+    def misfit(shifts: jax.Array) -> jax.Array:
+        t = orthogonal.shifted(problem.t, sigma_t, shifts, jnp.shape(problem.y))
+        return problem._misfit(problem._curve(x, key, t)[0]).ravel()
+
+    return misfit
+
+
+@jax.jit
+def _is_pointwise(problem: CurveFit, x: PyTree) -> jax.Array:
+    start = problem._no_shifts(problem._misfit(problem._curve(x, None, problem.t)[0]))
+    return orthogonal.is_pointwise(_misfit_of_shifts((problem, x, None)), start)

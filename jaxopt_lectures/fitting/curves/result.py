@@ -1,0 +1,127 @@
+"""A fit, with what goes into a paper."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_lectures.compiler.calls.rows import map_rows
+from jaxopt_lectures.core.flat import FlatView
+from jaxopt_lectures.core.result import Result
+from jaxopt_lectures.core.summary import summary
+from jaxopt_lectures.fitting.curves import tables
+from jaxopt_lectures.linalg.products import diagonal, matmul, matrix_of
+from jaxopt_lectures.pytrees.names import entry_names
+from jaxopt_lectures.pytrees.records import PyTree, record
+from jaxopt_lectures.tracing.linear_map import linear_map
+
+
+@record
+class FitResult(Result):
+    """The result of `curve_fit`. For a batch, `fits[i]` is one fit, or a part of the batch.
+
+    Attributes:
+        standard_errors: Shaped like `x`.
+        covariance: Over the parameters in the order of `names`.
+        chi_square: The sum of the squared, weighted residuals; for counts, the deviance.
+        dof: The observations that count, less the parameters that are free.
+    """
+
+    standard_errors: PyTree
+    covariance: jax.Array
+    chi_square: Any = None
+    dof: Any = None
+    _num_points: Any = None
+    _is_fixed: Any = None
+    _is_on_bound: Any = None
+
+    __repr__ = summary
+
+    @property
+    def names(self) -> list[str]:
+        """Those of the rows of `covariance`, such as `"rate"`, `"peak.width"` or `"w[2]"`."""
+        axes = jnp.ndim(self.status)
+        return entry_names(
+            jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[axes:], a.dtype), self.x)
+        )
+
+    @property
+    def aic(self) -> jax.Array:
+        """Akaike's information criterion, N ln(χ²/N) + 2k, for N points and k free parameters."""
+        return self._criterion(2)
+
+    @property
+    def bic(self) -> jax.Array:
+        """The Bayesian information criterion, N ln(χ²/N) + k ln N."""
+        return self._criterion(jnp.log(self._num_points.astype(self.chi_square.dtype)))
+
+    def _criterion(self, cost: Any) -> jax.Array:
+        count, dof = (own.astype(self.chi_square.dtype) for own in (self._num_points, self.dof))
+        return count * jnp.log(self.chi_square / count) + cost * (count - dof)
+
+    @property
+    def correlation(self) -> jax.Array:
+        """`covariance` in units of the standard errors. A fixed parameter correlates with no other,
+        and an undetermined one gives NaN."""
+        spreads = jnp.sqrt(jnp.diagonal(self.covariance, axis1=-2, axis2=-1))
+        units = jnp.where(spreads == 0, 1, spreads)
+        found = self.covariance / units[..., None] / units[..., None, :]
+        is_diagonal = jnp.eye(found.shape[-1], dtype=bool)
+        return jnp.where(is_diagonal & ~jnp.isnan(self.covariance), 1, found)
+
+    def propagate(self, fun: Callable[[PyTree], PyTree]) -> tuple[PyTree, PyTree]:
+        """`fun(x)` and its standard errors, to first order. `fun` takes the x of a single fit."""
+
+        def of_one(fit: tuple[PyTree, jax.Array]) -> tuple[PyTree, PyTree]:
+            x, covariance = fit
+            value = jax.tree.map(lambda leaf: 1.0 * jnp.asarray(leaf), fun(x))
+            source, target = FlatView(x), FlatView(value)
+            point = source.ravel(x)
+            slopes = matrix_of(
+                linear_map(
+                    lambda z: target.ravel(jax.tree.map(jnp.asarray, fun(source.unravel(z)))), point
+                ),
+                point,
+            )
+            is_unknown = jnp.any((slopes != 0) & jnp.isinf(diagonal(covariance))[:, None], axis=0)
+            finite = jnp.where(jnp.isinf(covariance), 0, covariance)
+            variances = jnp.maximum(jnp.sum(slopes * matmul(finite, slopes), axis=0), 0)
+            return value, target.unravel(jnp.where(is_unknown, jnp.inf, jnp.sqrt(variances)))
+
+        if not (shape := jnp.shape(self.status)):
+            return of_one((self.x, self.covariance))
+        rows = jax.tree.map(
+            lambda a: a.reshape(-1, *a.shape[len(shape) :]), (self.x, self.covariance)
+        )
+        return jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), map_rows(of_one, rows))
+
+    def report(self) -> str:
+        """A table to print: values, errors, correlations and goodness of fit, with a note on each
+        parameter that is fixed, on a bound or not determined. A batch is summed up."""
+        return tables.report(self)
+
+    def to_dataframe(self) -> Any:
+        """A pandas table with a row for each parameter, or in a batch for each fit."""
+        return tables.dataframe(self)
+
+    def __len__(self) -> int:
+        if not jnp.ndim(self.status):
+            raise TypeError("This is a single fit, and no batch.")
+        return len(self.status)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator["FitResult"]:
+        return (self[place] for place in range(len(self)))
+
+    def __getitem__(self, index: Any) -> "FitResult":
+        len(self)
+        index, axes = index if isinstance(index, tuple) else (index,), jnp.ndim(self.status)
+        # NumPy refuses an index that is out of range, where JAX would clip it.
+        if not any(isinstance(own, jax.core.Tracer) for own in index):
+            index = tuple(np.asarray(own) if isinstance(own, list) else own for own in index)
+            np.broadcast_to(False, jnp.shape(self.status))[index]
+        return jax.tree.map(lambda leaf: leaf[*index, *[slice(None)] * (leaf.ndim - axes)], self)
