@@ -13,6 +13,7 @@ nav:
       - bounds.md
       - batches.md
       - fitting.md
+      - uncertainty.md
       - equations.md
       - training.md
       - derivatives.md

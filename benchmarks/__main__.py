@@ -9,6 +9,7 @@ NEEDS = {
     "scale": [],
     "large_problem": ["optimistix"],
     "batch_fit": ["optimistix"],
+    "laboratory": ["iminuit"],
     "inner_solves": ["optimistix"],
     "roots": ["optimistix"],
     "control": ["osqp"],

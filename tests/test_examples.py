@@ -88,6 +88,14 @@ def test_both_kinds_of_maml_learn_to_adapt():
         assert all(after < before / 2 for before, after in example("maml")())
 
 
+def test_the_diffusion_maps_have_honest_error_bars(quick_compilation):
+    assert example("diffusion_mri")(side=16) == pytest.approx((1, 0.683), abs=0.03)
+
+
+def test_spot_fits_reach_the_cramer_rao_bound(quick_compilation):
+    assert example("molecule_spots")(count=5000) == pytest.approx((1, 1), abs=0.03)
+
+
 def test_the_group_lasso_finds_the_true_groups(quick_compilation):
     assert example("group_lasso_path")() == [3, 17]
 

@@ -101,4 +101,5 @@ def _blurred_columns(array: Any, by_column: bool, levels: int) -> list[np.ndarra
     table = rows if by_column and rows.ndim == 2 and len(rows) > 8 else rows.reshape(-1, 1)
     low, high = np.fmin.reduce(table), np.fmax.reduce(table)
     spread = (high - low) / np.maximum(abs(low), abs(high))
-    return list(table.T[(spread > _NOISE) & (spread < levels * np.finfo(np.float32).eps)])
+    changes = np.any(np.abs(table.astype(np.float32) - table) > 0, axis=0)
+    return list(table.T[changes & (spread > _NOISE) & (spread < levels * np.finfo(np.float32).eps)])

@@ -82,3 +82,17 @@ def test_a_result_prints_in_a_few_lines(best):
     assert lines[-1].endswith("3 CONVERGED, 1 NOT_FINITE") and "x['a']" in lines[3]
     assert repr(best.runs).startswith("Result: 3 CONVERGED, 1 NOT_FINITE")
     assert "..." in repr(jax.eval_shape(lambda: best))
+
+
+def test_a_fit_has_its_residuals_and_a_line_has_a_parabola_for_its_profile():
+    def line(p, t):
+        return p["slope"] * t + p["offset"]
+
+    t, y = np.arange(5.0), np.array([0.1, 0.9, np.nan, 3.2, 3.8])
+    fit = jl.curve_fit(line, t, y, {"slope": 0, "offset": 0}, nan_policy="omit")
+    (panel,) = jl.plot.fit(line, t, y, fit).child_axes
+    np.testing.assert_allclose(np.array(panel.lines[0].get_ydata(), float), y - line(fit.x, t))
+    profile, parabola = jl.plot.profile(
+        jl.CurveFit(line, t, y, nan_policy="omit"), fit, "slope"
+    ).lines
+    np.testing.assert_allclose(profile.get_ydata(), parabola.get_ydata(), atol=1e-9)

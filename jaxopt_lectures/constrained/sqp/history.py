@@ -178,7 +178,11 @@ class SQPHistory:
         """
         halved = (error < self.least_error / 2) & (error > tolerances.ROUNDING_ERROR(eps))
         is_acceptable = error <= tolerances.ACCEPTABLE_ERROR(eps)
-        creeps = is_acceptable & (fell | is_damped(step)) & (self.creeping_steps < _MOST_CREEPING)
+        creeps = (
+            is_acceptable
+            & (fell | (is_damped(step) & (error > 0)))
+            & (self.creeping_steps < _MOST_CREEPING)
+        )
         progress = halved | creeps | (fell & ~is_acceptable)
         return replace(
             self,
