@@ -57,7 +57,7 @@ plugins:
               # What the drivers and the solvers ask of each other.
               - "!^(advance|as_function|batch_sizes|fingerprint|is_bounded_below|is_equilibrated|is_model|is_near_identity|is_random|is_regular)$"
               - "!^(needs_full_precision|planned_steps|restricted|solver_name|spread_over|staged|started_at|start_shapes|stopped)$"
-              - "!^(basis|contains_zero|suited_to|warmed|with_model_state|is_entrywise)$"
+              - "!^(basis|preconditioner|contains_zero|suited_to|warmed|with_model_state|is_entrywise)$"
             docstring_options:
               warn_unknown_params: false
               warn_missing_types: false

@@ -6,7 +6,7 @@ import decimal
 import os
 import pathlib
 
-SETS = ("netlib", "netlib_infeasible", "maros_meszaros", "sdplib")
+SETS = ("netlib", "netlib_infeasible", "maros_meszaros", "sdplib", "large")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,10 +36,14 @@ def listed(name: str, size_class: str = "small") -> list[Listed]:
     if not (folder / "optima.csv").exists():
         return []
     with open(folder / "optima.csv", encoding="utf-8", newline="") as file:
-        rows = [row for row in csv.DictReader(file) if row["size_class"] == size_class]
+        rows = [
+            row for row in csv.DictReader(file) if row.get("size_class", size_class) == size_class
+        ]
     return [
         Listed(
-            row["name"], folder / row["file"], row["checked_optimum"] or row["published_optimum"]
+            row["name"],
+            folder / row["file"],
+            row.get("optimum") or row["checked_optimum"] or row["published_optimum"],
         )
         for row in rows
     ]

@@ -42,9 +42,7 @@ def main(count: int = 20_000) -> tuple[float, float]:
     print(fits.report())
     ratios = [float(own.x["x"].std() / bound) for own in (fits, fit(frames, "gaussian"))]
     print(f"\nThe Cramér–Rao bound on x is {bound:.4f} pixels.")
-    print(
-        f"Maximum likelihood scatters {ratios[0]:.2f} times that, and least squares {ratios[1]:.2f}."
-    )
+    print(f"The fits scatter {ratios[0]:.2f} times that, and least squares {ratios[1]:.2f}.")
     return float(fits.success.mean()), ratios[0]
 
 

@@ -1,12 +1,24 @@
 """Optimisers on JAX: a problem says what to minimise, a solver steps, and a driver runs it."""
 
-from jaxopt_lectures import em, extend, genomes, losses, penalties, plot, priors, rules, transforms
+from jaxopt_lectures import (
+    cones,
+    em,
+    extend,
+    genomes,
+    losses,
+    penalties,
+    plot,
+    priors,
+    rules,
+    transforms,
+)
 from jaxopt_lectures.api.batches import multistart, solve_batch
 from jaxopt_lectures.api.curves import curve_fit
 from jaxopt_lectures.api.explanation import explain
 from jaxopt_lectures.api.intervals import bootstrap, profile_intervals
 from jaxopt_lectures.api.roots import fixed_point, root
 from jaxopt_lectures.api.single import least_squares, minimize, solve
+from jaxopt_lectures.conic.cone_program import ConeProgram
 from jaxopt_lectures.conic.files.reader import read_problem
 from jaxopt_lectures.conic.interior_point import InteriorPoint
 from jaxopt_lectures.conic.quadratic import LinearProgram, QuadraticProgram
@@ -39,6 +51,7 @@ from jaxopt_lectures.fitting.levenberg_marquardt import LevenbergMarquardt
 from jaxopt_lectures.fitting.linear_regression import linear_regression
 from jaxopt_lectures.inference.curvature import Curvature, curvature
 from jaxopt_lectures.inference.laplace import Posterior, laplace
+from jaxopt_lectures.integrations.cvxpy_solver import CvxpySolver
 from jaxopt_lectures.problems.bounds import Bounds
 from jaxopt_lectures.problems.external.function import external
 from jaxopt_lectures.problems.finite_sum import FiniteSum
@@ -78,9 +91,11 @@ __all__ = [
     "Chain",
     "Chandrupatla",
     "CheckpointError",
+    "ConeProgram",
     "ConjugateGradient",
     "Curvature",
     "CurveFit",
+    "CvxpySolver",
     "DifferentialEvolution",
     "Dogleg",
     "DoublingSearch",
@@ -116,6 +131,7 @@ __all__ = [
     "WolfeSearch",
     "as_optax",
     "bootstrap",
+    "cones",
     "covariance",
     "curvature",
     "curve_fit",

@@ -57,11 +57,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         try:
             solver = jl.InteriorPoint(tol=options.tol, max_steps=options.max_steps)
             problem = jl.read_problem(options.file)
+            begin = time.perf_counter()
+            result = jax.block_until_ready(jl.solve(problem, solver=solver))
         except (ImportError, OSError, ValueError) as error:
             print(f"error: {error}", file=sys.stderr)
             return 2
-        begin = time.perf_counter()
-        result = jax.block_until_ready(jl.solve(problem, solver=solver))
         report = _report(result, time.perf_counter() - begin)
         if options.json:
             print(json.dumps(report | {"x": result.x.tolist() if result.success else None}))

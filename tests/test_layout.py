@@ -9,9 +9,9 @@ import jaxopt_lectures as jl
 
 PACKAGE = pathlib.Path(jl.__file__).parent
 FAMILIES = "inference evolution em constrained conic equations training fitting smooth"
-FACADES = "__init__ __main__ extend genomes losses penalties priors rules transforms"
+FACADES = "__init__ __main__ cones extend genomes losses penalties priors rules transforms"
 BASE = "drivers compiler problems tracing core linalg pytrees"
-ORDER = f"{FACADES} plot api {FAMILIES} {BASE}".split()
+ORDER = f"{FACADES} plot integrations api {FAMILIES} {BASE}".split()
 
 
 def imports(path):

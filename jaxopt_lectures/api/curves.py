@@ -14,9 +14,9 @@ from jaxopt_lectures.drivers.grids import over_grid
 from jaxopt_lectures.fitting.curves.problem import CurveFit
 from jaxopt_lectures.fitting.curves.result import FitResult
 from jaxopt_lectures.fitting.error_bars import check_has_error_bars, error_bars
+from jaxopt_lectures.pytrees.host import with_own_exceptions
 from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.pytrees.trees import constant
-from jaxopt_lectures.tracing.host import with_own_exceptions
 
 
 @with_own_exceptions

@@ -13,9 +13,9 @@ from jaxopt_lectures.core.result import Result
 from jaxopt_lectures.core.status import Status
 from jaxopt_lectures.problems.finite_sum import FiniteSum, is_iterable_of_batches
 from jaxopt_lectures.problems.function_problem import FunctionProblem
+from jaxopt_lectures.pytrees.host import with_own_exceptions
 from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.pytrees.trees import is_float, is_traced
-from jaxopt_lectures.tracing.host import with_own_exceptions
 
 F = TypeVar("F", bound=Callable[..., Any])
 

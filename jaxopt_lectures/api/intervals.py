@@ -37,9 +37,9 @@ from jaxopt_lectures.fitting.error_bars import ErrorBars, error_bars
 from jaxopt_lectures.inference.profile import profile_limits
 from jaxopt_lectures.problems.function_problem import FunctionProblem, check_function_problem
 from jaxopt_lectures.problems.least_squares import SumOfSquares
+from jaxopt_lectures.pytrees.host import with_own_exceptions
 from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.pytrees.trees import constant, is_traced
-from jaxopt_lectures.tracing.host import with_own_exceptions
 from jaxopt_lectures.tracing.staging import full_precision
 
 _MOST_FREEDOM = 4096  # Beyond so many degrees, Student's t is taken to be normal.

@@ -6,10 +6,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_lectures.conic.size import check_size
+from jaxopt_lectures.conic.linear.size import check_size
+from jaxopt_lectures.conic.stored import StoredMatrix, stored
 from jaxopt_lectures.core.data import as_data
 from jaxopt_lectures.core.each import from_pandas, is_each
+from jaxopt_lectures.linalg.sparse.matrix import is_sparse
 from jaxopt_lectures.pytrees.trees import is_traced
+
+
+def as_matrix(name: str, value: Any) -> Any:
+    """As `as_array`, but a sparse matrix stays sparse, and so do those of a batch."""
+    inner = value.value if is_each(value) else value
+    if isinstance(inner, StoredMatrix):
+        return value
+    if (found := stored(name, inner, is_each(value))) is None:
+        return as_array(name, value)
+    found = StoredMatrix(as_array(name, found.values), found.pattern) if is_sparse(found) else found
+    return value.holding(found) if is_each(value) else found
 
 
 def as_array(name: str, value: Any) -> Any:
@@ -17,7 +30,7 @@ def as_array(name: str, value: Any) -> Any:
     if value is None or is_each(value) or isinstance(value, jax.ShapeDtypeStruct):
         return value.holding(as_array(name, value.value)) if is_each(value) else value
     if hasattr(value, "toarray"):
-        check_size(value.shape[-1], 0, 0 if name == "P" else value.shape[0])
+        check_size(value.shape[-1], 0, value.shape[0])
         value = value.toarray()
     try:
         is_jax = is_traced(value) or isinstance(value, jax.Array)

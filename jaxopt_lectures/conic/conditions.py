@@ -1,14 +1,19 @@
 """The optimality conditions of a program, on the faces of the cones that its solution lies on."""
 
+from collections.abc import Callable
 from typing import ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.conic.form import StandardForm
+from jaxopt_lectures.conic.linear.sparse_kkt import SparseKKTSystem
 from jaxopt_lectures.conic.scaling import scaling_of
+from jaxopt_lectures.core import tolerances
 from jaxopt_lectures.core.problem import Conditions, Multipliers, Solution
 from jaxopt_lectures.linalg.products import dot
+from jaxopt_lectures.linalg.sparse.matrix import is_sparse, rescaled
+from jaxopt_lectures.linalg.tolerances import eps_of
 from jaxopt_lectures.pytrees.records import Scalar
 from jaxopt_lectures.pytrees.trees import constant
 
@@ -60,8 +65,9 @@ class ConicConditions(Conditions):
         if still.box is not None and still.C.diagonals is not None:
             upper = constant(near.multipliers.upper) > 0
             holds = still.fixed & ((still.C.diagonals > 0) == upper)
-            self._is_equality |= jnp.pad(holds.ravel(), (still.C.num_dense, 0))
+            self._is_equality |= jnp.pad(holds.ravel(), (still.C.num_general, 0))
         cones, binding = form.cones, constant(z) + self._is_equality
+        self._still, self._pair = still, (s, binding)
         self._faces = [cone.face(*own) for cone, *own in cones.zip(cones.cones, s, binding)]
         weights = [face.weights(own) for face, own in cones.zip(self._faces, z)]
         self._z = jnp.concatenate([x / self._columns, *weights])
@@ -73,6 +79,39 @@ class ConicConditions(Conditions):
     @property
     def is_equality(self) -> jax.Array:
         return self._is_equality
+
+    def preconditioner(self) -> Callable[[jax.Array, bool], jax.Array] | None:
+        """The system of an interior-point step just inside the solution's faces. There the scaling
+        is huge across a face, and along it has the face's curvature."""
+        form, (s, z), cones = self._still, self._pair, self._still.cones
+        if not is_sparse(form.C.columns):
+            return None
+        binds = z > s
+        s, z = jnp.where(cones.is_separable, ~binds, s), jnp.where(cones.is_separable, binds, z)
+        first = cones.start(jnp.zeros_like(s), form.present)
+        inward = jnp.maximum(
+            tolerances.ACCEPTABLE_ERROR(eps_of(s)), 4 * cones.violation(s * ~cones.is_separable)
+        )
+        centre = (1 - inward) * cones.unscaled(first)[0]
+        pairs = cones.moved(first, s - centre, z - centre, jnp.ones_like(inward))
+        root, one = self._columns * jnp.sqrt(self._cost), jnp.ones_like(inward)
+        P = None if form.P is None else rescaled(form.P, root, root)
+        system = SparseKKTSystem(
+            P, form.C.rescaled(self._rows, self._columns), cones, [one, one], pairs
+        )
+
+        def equations(s: jax.Array) -> jax.Array:
+            return jnp.concatenate([face.equations(own) for face, own in cones.zip(self._faces, s)])
+
+        # The gradients of a face's equations are orthonormal.
+        across = jax.linearize(equations, self._pair[0])[1]
+
+        def solve(rhs: jax.Array, _: bool) -> jax.Array:
+            a, c = jnp.split(rhs, [len(root)])
+            u, dz = system.solve_unscaled(a, jax.linear_transpose(across, c)(c)[0])
+            return jnp.concatenate([u, across(dz)])
+
+        return solve
 
     def _split(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
         x, weights = jnp.split(z, [len(self._columns)])

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.conic.cones.product import ProductCone
-from jaxopt_lectures.conic.rows import ConstraintMatrix
+from jaxopt_lectures.conic.linear.rows import ConstraintMatrix
 from jaxopt_lectures.core.box import Box
-from jaxopt_lectures.linalg.products import dot, vecmat
+from jaxopt_lectures.linalg.products import dot
+from jaxopt_lectures.linalg.sparse.matrix import Matrix, adjoint_times
 
 INFINITY = 1e20  # As in MPS files, a limit this far away is no limit.
 
@@ -23,7 +24,7 @@ class StandardForm:
         box: The bounds, which are also the last rows of C and the last cone; or None.
     """
 
-    P: jax.Array | None
+    P: Matrix | None
     q: jax.Array
     C: ConstraintMatrix
     b: jax.Array
@@ -33,7 +34,7 @@ class StandardForm:
 
     def curvature(self, x: jax.Array) -> jax.Array:
         """Px."""
-        return jnp.zeros_like(x) if self.P is None else vecmat(x, self.P)
+        return jnp.zeros_like(x) if self.P is None else adjoint_times(self.P, x)
 
     def cost(self, x: jax.Array) -> jax.Array:
         return dot(x, self.curvature(x) / 2 + self.q)
@@ -56,4 +57,4 @@ class StandardForm:
             return z
         missing = jnp.where(self.fixed, gradient + self.C.adjoint(z), 0)
         sides = jnp.maximum(-self.C.diagonals * missing, 0).ravel()
-        return z + jnp.pad(sides, (self.C.num_dense, 0))
+        return z + jnp.pad(sides, (self.C.num_general, 0))

@@ -1,12 +1,13 @@
 """The primal-dual interior-point method: its start, its step and its results."""
 
-from dataclasses import replace
+from dataclasses import field, replace
 
 import jax
 import jax.numpy as jnp
 
 from jaxopt_lectures.conic.form import StandardForm
-from jaxopt_lectures.conic.kkt import DenseKKTSystem, KKTSystem
+from jaxopt_lectures.conic.linear.kkt import DenseKKTSystem, KKTSystem
+from jaxopt_lectures.conic.linear.sparse_kkt import SparseKKTSystem
 from jaxopt_lectures.conic.newton import PrimalDualPoint, first_point, next_point
 from jaxopt_lectures.conic.polish import polished
 from jaxopt_lectures.conic.program import ConicProgram
@@ -26,11 +27,12 @@ from jaxopt_lectures.conic.termination.status import (
 from jaxopt_lectures.core import tolerances
 from jaxopt_lectures.core.abilities import HasMultipliers, HasWarmStart, WarmStart
 from jaxopt_lectures.core.flat import as_start
-from jaxopt_lectures.core.options import check_scalars
+from jaxopt_lectures.core.options import LINEAR_SOLVERS, LinearSolver, check_choice, check_scalars
 from jaxopt_lectures.core.problem import Multipliers
 from jaxopt_lectures.core.solver import Method
 from jaxopt_lectures.core.status import Status
 from jaxopt_lectures.linalg.products import dot, max_norm, or_one
+from jaxopt_lectures.linalg.sparse.matrix import is_sparse
 from jaxopt_lectures.linalg.tolerances import eps_of
 from jaxopt_lectures.pytrees.records import PyTree, spec
 from jaxopt_lectures.pytrees.trees import are_alike, select, when
@@ -38,28 +40,40 @@ from jaxopt_lectures.pytrees.trees import are_alike, select, when
 
 @spec
 class InteriorPoint(Method, HasMultipliers, HasWarmStart):
-    """Solves a `LinearProgram`, a `QuadraticProgram` or a `SemidefiniteProgram`.
+    """Solves a `LinearProgram`, a `QuadraticProgram`, a `SemidefiniteProgram` or a `ConeProgram`.
 
     A step is one predictor-corrector iteration (Mehrotra, 1992) on the homogeneous embedding
     (Andersen and Ye, 1999). The method starts from a central point of its own, so an `x0` sets
     only the dtype of `x`; but an earlier result's active set is tried before the first step.
     `INFEASIBLE` comes with a certificate in `multipliers`, and `UNBOUNDED` with one in `x`.
+
+    Attributes:
+        linear_solver: `"dense"` or `"sparse"`. `"auto"` takes the latter for a program with sparse
+            matrices, unless it is small or has semidefinite blocks.
     """
 
     max_steps: int = 200
+    linear_solver: LinearSolver = field(default="auto", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("linear_solver", self.linear_solver, LINEAR_SOLVERS)
+
+    def _form(self, problem: ConicProgram) -> StandardForm:
+        return problem._form({"auto": None, "dense": False, "sparse": True}[self.linear_solver])
 
     def init(
         self, problem: ConicProgram, x0: PyTree = None, key: jax.Array | None = None
     ) -> InteriorPointState:
         if not isinstance(problem, ConicProgram):
             raise TypeError(
-                "`InteriorPoint` takes a `LinearProgram`, a `QuadraticProgram` or a "
-                f"`SemidefiniteProgram`, not a `{type(problem).__name__}`. Leave out `solver` to "
-                "get one that suits it."
+                "`InteriorPoint` takes a `LinearProgram`, a `QuadraticProgram`, a `ConeProgram` "
+                f"or a `SemidefiniteProgram`, not a `{type(problem).__name__}`. Leave out `solver` "
+                "to get one that suits it."
             )
         check_scalars("solver", self)
         x0 = as_start(problem.own_starts(None, None) if x0 is None else x0)
-        form = problem.staged(x0)._form()
+        form = self._form(problem.staged(x0))
         scaling = scaling_of(form)
         scaled = scaling.apply(form)
         point = PrimalDualPoint.at(scaled, *first_point(scaled))
@@ -93,7 +107,7 @@ class InteriorPoint(Method, HasMultipliers, HasWarmStart):
         self, problem: ConicProgram, state: InteriorPointState, previous: WarmStart
     ) -> InteriorPointState:
         """Solved, if the earlier active set or a few changes to it are right; else as it was."""
-        form, scaling = problem._form(), state.scaling
+        form, scaling = self._form(problem), state.scaling
         if not form.cones.is_separable.all():
             return state
         if not are_alike(previous.multipliers, self.multipliers(problem, state)):
@@ -107,10 +121,10 @@ class InteriorPoint(Method, HasMultipliers, HasWarmStart):
         return _published(problem, form, with_warm_solution(self, exact, state, found))
 
     def _linear_solver(self, form: StandardForm) -> type[KKTSystem]:
-        return DenseKKTSystem
+        return SparseKKTSystem if is_sparse(form.C.columns) else DenseKKTSystem
 
     def advance(self, problem: ConicProgram, state: InteriorPointState) -> InteriorPointState:
-        form = problem._form()
+        form = self._form(problem)
         scaled = state.scaling.apply(form)
         scaled = replace(scaled, q=jnp.where(state.has_ray, 0, scaled.q))
         onward = next_point(scaled, state.point, self._linear_solver(form))
@@ -143,7 +157,7 @@ class InteriorPoint(Method, HasMultipliers, HasWarmStart):
         return replace(state, solution=solution, status=status)
 
     def multipliers(self, problem: ConicProgram, state: InteriorPointState) -> Multipliers:
-        form, scaling = problem._form(), state.scaling
+        form, scaling = self._form(problem), state.scaling
         infeasible = state.status == Status.INFEASIBLE.value
         proof = state.farkas.point
         proof = proof / jnp.maximum(-dot(scaling.b, proof), jnp.finfo(proof.dtype).tiny)

@@ -16,8 +16,7 @@ from jax import lax
 
 from jaxopt_lectures.conic.cones.product import ConePairs
 from jaxopt_lectures.conic.form import StandardForm
-from jaxopt_lectures.conic.kkt import KKTSystem
-from jaxopt_lectures.conic.rows import ConstraintMatrix
+from jaxopt_lectures.conic.linear.kkt import KKTSystem
 from jaxopt_lectures.linalg.products import dot, max_norm
 from jaxopt_lectures.pytrees.records import record
 from jaxopt_lectures.pytrees.trees import select
@@ -109,15 +108,8 @@ class _Newton:
         self.gap = dot(self.s, self.z) + point.kappa
         self.mu = self.gap / (cones.degree(form.present) + 1)
         sizes = [jnp.maximum(max_norm(v), 1) for v in (point.x, cones.unscaled(pairs)[1])]
-        self.system = system(form.P, self._scaled_rows(), cones, sizes)
+        self.system = system(form.P, form.C, cones, sizes, pairs)
         self.per_tau = self.system.solve(-point.rx, 2 * self.s - self.rz)
-
-    def _scaled_rows(self) -> ConstraintMatrix:
-        C, cones, pairs = self.form.C, self.form.cones, self.point.pairs
-        if C.diagonals is None:
-            return ConstraintMatrix(cones.scale(pairs, C.columns), None)
-        diagonals = pairs[-1].scale(C.diagonals.ravel()).reshape(C.diagonals.shape)
-        return ConstraintMatrix(cones.scale(pairs[:-1], C.columns), diagonals)
 
     def _third_row(self, u: jax.Array, w: jax.Array, t: Any) -> jax.Array:
         return dot(self.point.rx, u) - dot(self.rz, w) - t * self.gap

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_lectures.conic.form import StandardForm
-from jaxopt_lectures.conic.kkt import KKTSystem
+from jaxopt_lectures.conic.linear.kkt import KKTSystem
 from jaxopt_lectures.conic.termination.errors import Candidate, terms_of
 from jaxopt_lectures.core import tolerances
 from jaxopt_lectures.linalg.products import max_norm
@@ -55,7 +55,7 @@ def _on_active_set(
     root = tolerances.ACTIVE_SET_WEIGHT(eps_of(x)) ** 0.5
     weights = jnp.where(form.cones.is_equality, 1, root * active).astype(x.dtype)
     sizes = [jnp.maximum(max_norm(v), 1) for v in (x, z)]
-    factored = system(form.P, form.C.rescaled(weights, jnp.ones_like(x)), form.cones, sizes)
+    factored = system(form.P, form.C.rescaled(weights), form.cones, sizes)
 
     def refine(_: int, point: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         x, z = point

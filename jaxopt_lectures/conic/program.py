@@ -2,6 +2,7 @@
 
 import abc
 import functools
+from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Self
 
@@ -9,24 +10,37 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_lectures.conic.arrays import as_array, check_shape
+from jaxopt_lectures.conic.arrays import as_array, as_matrix, check_shape
 from jaxopt_lectures.conic.conditions import ConicConditions
 from jaxopt_lectures.conic.cones.cone import Cone
-from jaxopt_lectures.conic.cones.nonnegative import Nonnegative
+from jaxopt_lectures.conic.cones.nonnegative import NonnegativeCone
 from jaxopt_lectures.conic.cones.product import ProductCone
-from jaxopt_lectures.conic.cones.zero import Zero
+from jaxopt_lectures.conic.cones.zero import ZeroCone
+from jaxopt_lectures.conic.convexity import is_convex
 from jaxopt_lectures.conic.form import INFINITY, StandardForm
-from jaxopt_lectures.conic.rows import ConstraintMatrix
-from jaxopt_lectures.conic.size import check_size
+from jaxopt_lectures.conic.linear.rows import ConstraintMatrix
+from jaxopt_lectures.conic.linear.size import check_size, suits_sparse_algebra
 from jaxopt_lectures.core.box import Box
-from jaxopt_lectures.core.each import one_solve
-from jaxopt_lectures.core.options import store_setting
+from jaxopt_lectures.core.each import is_each, one_solve
+from jaxopt_lectures.core.options import is_known, store_setting
 from jaxopt_lectures.core.problem import BatchSizes, Conditions, Multipliers, Problem, Solution
-from jaxopt_lectures.linalg.products import dot, vecmat
+from jaxopt_lectures.linalg.products import dot
+from jaxopt_lectures.linalg.sparse.matrix import (
+    Matrix,
+    Pattern,
+    SparseMatrix,
+    adjoint_times,
+    as_dense,
+    as_sparse,
+    is_sparse,
+    side_by_side,
+    symmetric_part,
+)
 from jaxopt_lectures.problems.bounds import as_bounds
 from jaxopt_lectures.pytrees.records import PyTree, Scalar, spec
 
-Constraint = tuple[Cone, jax.Array, jax.Array]  # A cone, and its parts of Cᵀ and of b.
+Constraint = tuple[Cone, Matrix, jax.Array]  # A cone, and its parts of Cᵀ and of b.
+_MATRICES = ("P", "A", "G")
 
 
 @spec
@@ -46,10 +60,12 @@ class ConicProgram(Problem):
     solver_name: ClassVar[str] = "InteriorPoint"
     _linear_name: ClassVar[str]  # The field that holds the cost's vector.
     _array_names: ClassVar[tuple[str, ...]]
+    _needs_curvature: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         for name in self._array_names:
-            object.__setattr__(self, name, as_array(name, getattr(self, name)))
+            convert = as_matrix if name in _MATRICES else as_array
+            object.__setattr__(self, name, convert(name, getattr(self, name)))
         object.__setattr__(self, "bounds", as_bounds(self._field("bounds")))
         store_setting(self, "constant")
         if not isinstance(self.maximize, bool | np.bool_):
@@ -67,7 +83,8 @@ class ConicProgram(Problem):
         """Their rows, after checking their shapes for `size` variables."""
 
     @abc.abstractmethod
-    def _inequalities(self, dtype: Any) -> list[Constraint]: ...
+    def _inequalities(self, dtype: Any, convert: Callable[..., Matrix]) -> list[Constraint]:
+        """With matrices of the kind that `convert(matrix, dtype)` gives."""
 
     @abc.abstractmethod
     def _unpack(self, parts: list[jax.Array]) -> PyTree:
@@ -87,7 +104,7 @@ class ConicProgram(Problem):
         (size,) = check_shape(name, self._field(name), (None,), "one entry for each variable")
         if size == 0:
             raise ValueError(f"`{name}` is empty, so there is nothing to optimise.")
-        if "P" in self._array_names:
+        if self._field("P") is not None or self._needs_curvature:
             check_shape("P", self._field("P"), (size, size), f"`{name}` has {size} entries")
         check_shape("constant", self.constant, (), "it is one number")
         floats = [a.dtype for a in self._arrays() if jnp.issubdtype(a.dtype, jnp.floating)]
@@ -99,8 +116,27 @@ class ConicProgram(Problem):
             else jnp.result_type(float)
         )
         rows = self._count_rows("A", "b", size), self._count_inequalities(size)
-        check_size(size, *rows, dtype.itemsize)
+        if not any(is_sparse(self._field(name)) for name in _MATRICES):
+            check_size(size, *rows, dtype.itemsize)
         return jax.ShapeDtypeStruct((size,), dtype)
+
+    def _sizes(self) -> tuple[int, int, int]:
+        """How many variables, equalities and other rows it has."""
+        size = self._variables().size
+        return size, self._count_rows("A", "b", size), self._count_inequalities(size)
+
+    @property
+    def _has_blocks(self) -> bool:
+        """Whether it has semidefinite ones, which are dense, and best served by QR."""
+        return False
+
+    @property
+    def _suits_sparse_algebra(self) -> bool:
+        matrices = [own for own in map(self._field, _MATRICES) if own is not None]
+        if not any(map(is_sparse, matrices)):
+            return False
+        entries = sum(leaf.size for leaf in jax.tree.leaves(matrices))
+        return suits_sparse_algebra(*self._sizes(), entries, self._has_blocks)
 
     def _count_rows(self, left: str, right: str, size: int) -> int:
         matrix, vector = self._field(left), self._field(right)
@@ -116,6 +152,11 @@ class ConicProgram(Problem):
         check_shape("x0", x, like.shape, f"there are {like.size} variables")
         if (bounds := self._field("bounds")) is not None:
             bounds.per_leaf(like)
+        if (P := self._field("P")) is not None and not is_each(P) and is_known(*jax.tree.leaves(P)):
+            convex = is_convex(P, self._sign)
+            if is_known(convex) and not convex:
+                kind = "negative" if self.maximize else "positive"
+                raise ValueError(f"The program is non-convex: `P` is not {kind} semi-definite.")
         return self
 
     def own_starts(self, count: int | None, key: jax.Array | None) -> PyTree:
@@ -126,7 +167,7 @@ class ConicProgram(Problem):
 
     def evaluate(self, x: PyTree) -> tuple[jax.Array, PyTree]:
         x, P = jnp.asarray(x), self._field("P")
-        slope = self._field(self._linear_name) + (0 if P is None else vecmat(x, P) / 2)
+        slope = self._field(self._linear_name) + (0 if P is None else adjoint_times(P, x) / 2)
         value = dot(slope, x)
         return value + jnp.asarray(self.constant, value.dtype), None
 
@@ -142,27 +183,43 @@ class ConicProgram(Problem):
         bounds, signs = self._field("bounds"), {"lower": -1, "upper": 1}
         return {name: signs[name] for name in signs if jax.tree.leaves(getattr(bounds, name, None))}
 
-    def _form(self) -> StandardForm:
+    def _form(self, as_sparse_form: bool | None = None) -> StandardForm:
+        """With sparse or dense matrices; by default, whichever suit it."""
         like = self._variables()
         size, dtype, parts = like.size, like.dtype, []
+        is_dense = not (self._suits_sparse_algebra if as_sparse_form is None else as_sparse_form)
+        if is_dense:
+            check_size(*self._sizes(), dtype.itemsize)
+        convert: Callable[..., Matrix] = as_dense if is_dense else as_sparse
         if self._count_rows("A", "b", size):
-            A, b = (jnp.asarray(self._field(name), dtype) for name in "Ab")
-            parts.append((Zero(len(b)), A.T, b))
+            A, b = convert(self._field("A"), dtype), jnp.asarray(self._field("b"), dtype)
+            parts.append((ZeroCone(len(b)), A.T, b))
         # One absent row spares all that follows the case of no rows.
-        absent = Nonnegative(1), jnp.zeros((size, 1), dtype), jnp.full(1, jnp.inf, dtype)
-        cones, columns, limits = zip(*parts + self._inequalities(dtype) or [absent], strict=True)
+        nothing = (
+            np.zeros((size, 1))
+            if is_dense
+            else SparseMatrix(np.zeros(1), Pattern((size, 1), [0], [0]))
+        )
+        absent = NonnegativeCone(1), convert(nothing, dtype), jnp.full(1, jnp.inf, dtype)
+        cones, columns, limits = zip(
+            *parts + self._inequalities(dtype, convert) or [absent], strict=True
+        )
         box, diagonals = None, None
         if sides := self._sides():
             box = Box.of(self._field("bounds").per_leaf(like), like, dtype)
             diagonals = jnp.outer(np.array([*sides.values()], dtype), jnp.ones(size, dtype))
-            cones += (Nonnegative(diagonals.size),)
+            cones += (NonnegativeCone(diagonals.size),)
             limits += tuple(sign * getattr(box, name) for name, sign in sides.items())
         product, b, P = ProductCone(cones), jnp.concatenate(limits), self._field("P")
         present = ~((b >= INFINITY) & product.is_inequality)
         return StandardForm(
-            P=None if P is None else self._sign * (jnp.asarray(P, dtype) + P.T.astype(dtype)) / 2,
+            P=None
+            if P is None
+            else symmetric_part(
+                convert(jax.tree.map(lambda a: self._sign * a.astype(dtype), P), dtype)
+            ),
             q=self._sign * jnp.asarray(self._field(self._linear_name), dtype),
-            C=ConstraintMatrix(jnp.concatenate(columns, axis=1), diagonals),
+            C=ConstraintMatrix(side_by_side(columns), diagonals),
             b=jnp.where(present, b, 0),
             present=present,
             cones=product,
@@ -184,5 +241,5 @@ class ConicProgram(Problem):
     def _flat(self, form: StandardForm, multipliers: Multipliers) -> jax.Array:
         """The reverse of `_multipliers`."""
         dense = [*jax.tree.leaves(multipliers.eq), *self._pack(multipliers.ineq)]
-        absent = jnp.zeros(form.C.num_dense - sum(map(len, dense)), form.q.dtype)
+        absent = jnp.zeros(form.C.num_general - sum(map(len, dense)), form.q.dtype)
         return jnp.concatenate([*dense, absent, *(getattr(multipliers, n) for n in self._sides())])

@@ -1,15 +1,14 @@
 """Linear and quadratic programs."""
 
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.conic.cones.nonnegative import Nonnegative
-from jaxopt_lectures.conic.convexity import is_convex
+from jaxopt_lectures.conic.cones.nonnegative import NonnegativeCone
 from jaxopt_lectures.conic.program import ConicProgram, Constraint
-from jaxopt_lectures.core.options import is_known
-from jaxopt_lectures.core.problem import BatchSizes
+from jaxopt_lectures.linalg.sparse.matrix import Matrix
 from jaxopt_lectures.problems.bounds import Bounds
 from jaxopt_lectures.pytrees.records import PyTree, spec
 
@@ -20,11 +19,11 @@ class _Polyhedral(ConicProgram):
     def _count_inequalities(self, size: int) -> int:
         return self._count_rows("G", "h", size)
 
-    def _inequalities(self, dtype: Any) -> list[Constraint]:
+    def _inequalities(self, dtype: Any, convert: Callable[..., Matrix]) -> list[Constraint]:
         G, h = self._field("G"), self._field("h")
         if h is None or not len(h):
             return []
-        return [(Nonnegative(len(h)), jnp.asarray(G, dtype).T, jnp.asarray(h, dtype))]
+        return [(NonnegativeCone(len(h)), convert(G, dtype).T, jnp.asarray(h, dtype))]
 
     def _unpack(self, parts: list[jax.Array]) -> PyTree:
         if (h := self._field("h")) is None:
@@ -71,12 +70,4 @@ class QuadraticProgram(_Polyhedral):
 
     _linear_name: ClassVar[str] = "q"
     _array_names: ClassVar[tuple[str, ...]] = ("P", "q", "A", "b", "G", "h")
-
-    def staged(self, x: PyTree, batch_sizes: BatchSizes = (None,)) -> Self:
-        super().staged(x, batch_sizes)
-        if is_known(self.P):
-            convex = is_convex(self.P, self._sign)
-            if is_known(convex) and not convex:
-                kind = "negative" if self.maximize else "positive"
-                raise ValueError(f"The program is non-convex: `P` is not {kind} semi-definite.")
-        return self
+    _needs_curvature: ClassVar[bool] = True

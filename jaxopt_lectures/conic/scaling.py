@@ -7,7 +7,8 @@ import jax.numpy as jnp
 
 from jaxopt_lectures.conic.form import StandardForm
 from jaxopt_lectures.linalg.equilibration import ruiz
-from jaxopt_lectures.linalg.products import or_one, outer
+from jaxopt_lectures.linalg.products import or_one
+from jaxopt_lectures.linalg.sparse.matrix import largest, rescaled
 from jaxopt_lectures.pytrees.records import record
 
 _PASSES = 8  # Of Ruiz's method.
@@ -32,7 +33,7 @@ class Scaling:
     def apply(self, form: StandardForm) -> StandardForm:
         root = self.columns * jnp.sqrt(self.cost)
         return StandardForm(
-            P=None if form.P is None else form.P * outer(root, root),
+            P=None if form.P is None else rescaled(form.P, root, root),
             q=self.q,
             C=form.C.rescaled(self.rows, self.columns),
             b=self.b,
@@ -55,7 +56,7 @@ def scaling_of(form: StandardForm) -> Scaling:
 
     unit = Scaling(columns=columns, rows=rows, cost=jnp.ones_like(q[0]), q=columns * q, b=rows * b)
     balanced = unit.apply(form)
-    curvature = 0 if balanced.P is None else _typical(jnp.max(jnp.abs(balanced.P), axis=0))
+    curvature = 0 if balanced.P is None else _typical(largest(balanced.P, 0))
     slope = _typical(jnp.abs(unit.q))
     length = _length(replace(balanced, b=jnp.where(empty, 0, unit.b)), slope / curvature)
     cost = 1 / or_one(jnp.maximum(slope, curvature * length) * length)
@@ -63,7 +64,7 @@ def scaling_of(form: StandardForm) -> Scaling:
     rows = jnp.where(empty & (b != 0), present / jnp.abs(b), rows / length)
     margin = relaxation * (1 + rows * jnp.abs(b)) + rows * rounding
     # A limit of zero is exact. Bounds can be loosened all the same, since x is clipped to them.
-    inexact = (b != 0) | (rounding > 0) | (jnp.arange(len(b)) >= form.C.num_dense)
+    inexact = (b != 0) | (rounding > 0) | (jnp.arange(len(b)) >= form.C.num_general)
     b = rows * b + jnp.where(present & inexact & ~empty & form.cones.is_inequality, margin, 0)
     return Scaling(columns=columns * length, rows=rows, cost=cost, q=unit.q * (length * cost), b=b)
 
@@ -71,13 +72,13 @@ def scaling_of(form: StandardForm) -> Scaling:
 def _equilibrate(
     form: StandardForm, rows: jax.Array, columns: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Ruiz's method (2001) on the dense rows. Bounds follow their variables."""
-    sizes, count = jnp.abs(form.C.columns), form.C.num_dense
+    """Ruiz's method (2001) on the general rows. Bounds follow their variables."""
+    count = form.C.num_general
     cones = form.cones if form.box is None else replace(form.cones, cones=form.cones.cones[:-1])
 
     def norms(units: tuple[jax.Array, jax.Array], _: jax.Array) -> tuple[jax.Array, jax.Array]:
-        scaled = sizes * outer(units[1], units[0])
-        return cones.pooled(jnp.max(scaled, axis=0)), or_one(jnp.max(scaled, axis=1))
+        scaled = rescaled(form.C.columns, units[1], units[0])
+        return cones.pooled(largest(scaled, 0)), or_one(largest(scaled, 1))
 
     dense, columns = ruiz(norms, (rows[:count], columns), _PASSES)
     sides = rows[count:].reshape(-1, len(columns)) / or_one(columns)

@@ -1,6 +1,7 @@
 """Semidefinite programs."""
 
 import numbers
+from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
@@ -9,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lectures.conic.arrays import as_array, check_shape
-from jaxopt_lectures.conic.cones.nonnegative import Nonnegative
-from jaxopt_lectures.conic.cones.semidefinite import Semidefinite
+from jaxopt_lectures.conic.cones.nonnegative import NonnegativeCone
+from jaxopt_lectures.conic.cones.semidefinite import SemidefiniteCone
 from jaxopt_lectures.conic.program import ConicProgram, Constraint
 from jaxopt_lectures.core.each import is_each
+from jaxopt_lectures.linalg.sparse.matrix import Matrix
 from jaxopt_lectures.problems.bounds import Bounds
 from jaxopt_lectures.pytrees.records import PyTree, spec
 
@@ -73,7 +75,11 @@ class SemidefiniteProgram(ConicProgram):
             groups.setdefault(len(offset) if offset.ndim == 2 else 1, []).append(k)
         return groups
 
-    def _inequalities(self, dtype: Any) -> list[Constraint]:
+    @property
+    def _has_blocks(self) -> bool:
+        return True
+
+    def _inequalities(self, dtype: Any, convert: Callable[..., Matrix]) -> list[Constraint]:
         def negated(blocks: list[Any], order: int, leading: tuple[int, ...]) -> jax.Array:
             shape = (*leading, -1, order, order)
             stack = jnp.concatenate([jnp.asarray(b, dtype).reshape(shape) for b in blocks], axis=-3)
@@ -82,8 +88,9 @@ class SemidefiniteProgram(ConicProgram):
         found: list[Constraint] = []
         for order, members in self._groups().items():
             b = negated([self.F0[k] for k in members], order, ())
-            cone = Nonnegative(len(b)) if order == 1 else Semidefinite(len(b), order)
-            found.append((cone, negated([self.F[k] for k in members], order, (len(self.c),)), b))
+            cone = NonnegativeCone(len(b)) if order == 1 else SemidefiniteCone(len(b), order)
+            columns = negated([self.F[k] for k in members], order, (len(self.c),))
+            found.append((cone, convert(columns, dtype), b))
         return found
 
     def _unpack(self, parts: list[jax.Array]) -> PyTree:

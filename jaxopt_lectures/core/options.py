@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -11,6 +11,8 @@ import numpy as np
 from jaxopt_lectures.core.each import Each, tables_as_arrays
 
 MAX_DENSE_SIZE = 20_000
+LinearSolver = Literal["auto", "dense", "sparse"]
+LINEAR_SOLVERS = ("auto", "dense", "sparse")
 _DEFERRED = (jax.Array, np.ndarray, Each)
 
 

@@ -1,6 +1,7 @@
 """What the drivers need of a problem."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -67,6 +68,10 @@ class Conditions(abc.ABC):
     @abc.abstractmethod
     def solution(self, z: jax.Array) -> Solution:
         """The solution that `z` stands for."""
+
+    def preconditioner(self) -> Callable[[jax.Array, bool], jax.Array] | None:
+        """`solve(b, transposed)`, which nearly inverts ∂F/∂z, if that is large and sparse."""
+        return None
 
     def basis(self) -> jax.Array | None:
         """A constant matrix W for which Wᵀ(∂F/∂z)W is well conditioned, if one is known."""

@@ -25,8 +25,8 @@ from jaxopt_lectures.problems.constraints import Constraints
 from jaxopt_lectures.problems.flat_problem import FlatProblem
 from jaxopt_lectures.problems.function_problem import FunctionProblem, check_function_problem
 from jaxopt_lectures.problems.least_squares import SumOfSquares
+from jaxopt_lectures.pytrees.host import with_own_exceptions
 from jaxopt_lectures.pytrees.records import PyTree, Static, record
-from jaxopt_lectures.tracing.host import with_own_exceptions
 from jaxopt_lectures.tracing.staging import full_precision
 
 _LEAST_FREEDOM = 1e-3  # With fewer degrees of freedom, nothing is left to estimate the noise from.

@@ -1,5 +1,6 @@
 """Linear systems whose matrix is known only by its products."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -32,6 +33,7 @@ Operator = Callable[[jax.Array], jax.Array]
 
 LARGEST_DENSE = 512
 _MOST_ENTRIES = 2**24
+_MOST_PRECONDITIONED = 200  # Products.
 _ROUNDS, _PROBES = 5, 6  # Of `_estimated_units`.
 
 
@@ -107,6 +109,23 @@ def solve_regular(operator: Operator, rhs: jax.Array, is_near_identity: bool) ->
         return jnp.where(max_norm(rhs) == 0, 0, found)
 
     return lax.custom_linear_solve(operator, rhs, solve, transpose_solve=solve)
+
+
+def solve_preconditioned(
+    operator: Operator, rhs: jax.Array, preconditioner: Callable[[jax.Array, bool], jax.Array]
+) -> jax.Array:
+    """As `solve_general`, by GMRES, where `preconditioner(b, transposed)` nearly solves it."""
+
+    def solve(transposed: bool, operator: Operator, rhs: jax.Array) -> jax.Array:
+        def method(operator: Operator, rhs: jax.Array, tol: float) -> jax.Array:
+            return gmres(operator, rhs, tol, _MOST_PRECONDITIONED)
+
+        found = _checked_iteration(lambda v: operator(preconditioner(v, transposed)), rhs, method)
+        return jnp.where(max_norm(rhs) == 0, 0, preconditioner(found, transposed))
+
+    return lax.custom_linear_solve(
+        operator, rhs, functools.partial(solve, False), functools.partial(solve, True)
+    )
 
 
 def estimate_solution(

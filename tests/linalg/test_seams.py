@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxopt_lectures as jl
-from jaxopt_lectures.conic.kkt import KKTSystem
+from jaxopt_lectures.conic.linear.kkt import KKTSystem
 from jaxopt_lectures.fitting.linear_solvers import DenseQR
 from jaxopt_lectures.fitting.linearisation import LinearModel
 from tests.helpers import assert_close, assert_solved

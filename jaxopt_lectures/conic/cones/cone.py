@@ -6,6 +6,9 @@ from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_lectures.linalg.sparse.matrix import Pattern, SparseMatrix
 
 
 class ConePair(abc.ABC):
@@ -38,6 +41,32 @@ class ConePair(abc.ABC):
     @abc.abstractmethod
     def moved(self, ds: jax.Array, dz: jax.Array, tau: jax.Array) -> Self:
         """The pair after this step, divided by `tau`."""
+
+    # A sparse system takes the scaling in two factors: W⁻ᵀ = B⁻¹ diag(`weights`). By default B = I.
+
+    def weights(self) -> jax.Array:
+        return self.scale(jnp.ones_like(self.scaled()[0]))
+
+    def to_block(self, vector: jax.Array) -> jax.Array:
+        """Bv."""
+        return vector
+
+    def block(self) -> SparseMatrix:
+        """The upper triangle of −BBᵀ, or of a larger matrix that has it as its Schur complement."""
+        return diagonal_block(-jnp.ones_like(self.scaled()[0]))
+
+
+def diagonal_block(entries: jax.Array) -> SparseMatrix:
+    places = np.arange(len(entries))
+    return SparseMatrix(entries, Pattern((len(places), len(places)), places, places))
+
+
+def dense_blocks(stack: jax.Array) -> SparseMatrix:
+    """The upper triangle of the matrix with these blocks on its diagonal."""
+    (count, order, _), (rows, columns) = stack.shape, np.triu_indices(stack.shape[1])
+    firsts = order * np.arange(count)[:, None]
+    pattern = Pattern((count * order,) * 2, (firsts + rows).ravel(), (firsts + columns).ravel())
+    return SparseMatrix(stack[:, rows, columns].ravel(), pattern)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -39,7 +39,7 @@ class NonnegativePair(ConePair):
         return type(self)(mean=self.mean * s * z / tau, weight=self.weight * z / s)
 
 
-class Nonnegative(Cone):
+class NonnegativeCone(Cone):
     def start(self, b: jax.Array, present: jax.Array) -> ConePair:
         # A far constraint starts with its own slack, and so with next to no weight.
         return NonnegativePair(mean=present.astype(b.dtype), weight=present / jnp.maximum(b, 1))

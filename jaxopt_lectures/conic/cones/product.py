@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lectures.conic.cones.cone import Cone, ConePair
-from jaxopt_lectures.conic.cones.zero import Zero
+from jaxopt_lectures.conic.cones.zero import ZeroCone
 
 ConePairs = tuple[ConePair, ...]
 
@@ -27,7 +27,7 @@ def _joined(parts: Iterable[tuple[jax.Array, jax.Array]]) -> tuple[jax.Array, ja
 
 @dataclasses.dataclass(frozen=True)
 class ProductCone:
-    """Its methods are those of `Cone` and `ConePair`. Any `Zero` cone comes first."""
+    """Its methods are those of `Cone` and `ConePair`. Any `ZeroCone` cone comes first."""
 
     cones: tuple[Cone, ...]
 
@@ -39,7 +39,7 @@ class ProductCone:
 
     @property
     def num_equalities(self) -> int:
-        return sum(cone.size for cone in self.cones if isinstance(cone, Zero))
+        return sum(cone.size for cone in self.cones if isinstance(cone, ZeroCone))
 
     @property
     def is_equality(self) -> np.ndarray:

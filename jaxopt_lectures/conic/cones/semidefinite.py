@@ -10,9 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_lectures.conic.cones.cone import Cone, ConePair, Face
+from jaxopt_lectures.conic.cones.cone import Cone, ConePair, Face, dense_blocks
 from jaxopt_lectures.linalg.cholesky import cholesky
 from jaxopt_lectures.linalg.eigen import eigh
+from jaxopt_lectures.linalg.products import norm
+from jaxopt_lectures.linalg.sparse.matrix import SparseMatrix
 from jaxopt_lectures.pytrees.records import record
 
 
@@ -85,6 +87,20 @@ class SemidefinitePair(ConePair):
             inverse=_times(_times(vectors * half, inverse), self.inverse),
         )
 
+    def weights(self) -> jax.Array:
+        units = 1 / norm(self.root)
+        return (units[:, :, None] * units[:, None, :]).ravel()
+
+    def to_block(self, vector: jax.Array) -> jax.Array:
+        return self.weights() * _congruent(self.root, self._blocks(vector)).ravel()
+
+    def block(self) -> SparseMatrix:
+        rows = self.root / norm(self.root)[..., None]
+        square, size = _times(rows, rows.mT), rows[0].size
+        return dense_blocks(
+            -(square[:, :, None, :, None] * square[:, None, :, None, :]).reshape(-1, size, size)
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class _FixedRankFace(Face):
@@ -110,7 +126,7 @@ class _FixedRankFace(Face):
 
 
 @dataclasses.dataclass(frozen=True)
-class Semidefinite(Cone):
+class SemidefiniteCone(Cone):
     order: int
 
     is_separable: ClassVar[bool] = False

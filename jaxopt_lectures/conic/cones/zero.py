@@ -5,8 +5,9 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.conic.cones.cone import Cone, ConePair, Face
+from jaxopt_lectures.conic.cones.cone import Cone, ConePair, Face, diagonal_block
 from jaxopt_lectures.linalg.products import max_norm
+from jaxopt_lectures.linalg.sparse.matrix import SparseMatrix
 from jaxopt_lectures.pytrees.records import record
 
 
@@ -32,8 +33,11 @@ class ZeroPair(ConePair):
     def moved(self, ds: jax.Array, dz: jax.Array, tau: jax.Array) -> Self:
         return type(self)(z=(self.z + dz) / tau)
 
+    def block(self) -> SparseMatrix:
+        return diagonal_block(jnp.zeros_like(self.z))
 
-class Zero(Cone):
+
+class ZeroCone(Cone):
     def start(self, b: jax.Array, present: jax.Array) -> ConePair:
         return ZeroPair(z=jnp.zeros_like(b))
 

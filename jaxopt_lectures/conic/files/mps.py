@@ -10,7 +10,6 @@ import scipy.sparse
 from jaxopt_lectures.conic.files.mps_layout import free_layout
 from jaxopt_lectures.conic.program import ConicProgram
 from jaxopt_lectures.conic.quadratic import LinearProgram, QuadraticProgram
-from jaxopt_lectures.conic.size import check_size
 from jaxopt_lectures.problems.bounds import Bounds
 
 # As wide as HiGHS allows. It drops smaller entries of a matrix, and says so with this word.
@@ -33,7 +32,6 @@ def read_mps(text: list[str]) -> ConicProgram:
     crossed = lower > upper  # `Bounds` would refuse these, but the file only means infeasible.
     sides = [matrix[above], -matrix[below], scipy.sparse.eye_array(size, format="csr")[crossed]]
     G, h = scipy.sparse.vstack(sides), np.concatenate([high[above], -low[below], upper[crossed]])
-    check_size(size, int(equal.sum()), len(h))
 
     fields: dict[str, Any] = {
         "bounds": Bounds(lower, np.where(crossed, np.inf, upper)),

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxopt_lectures.conic.linear.size import check_size
 from jaxopt_lectures.conic.semidefinite import SemidefiniteProgram
-from jaxopt_lectures.conic.size import check_size
 
 _BLANKS = str.maketrans(",(){}", "     ")
 _COMMENT = re.compile(r'["*=].*')  # `=` begins a label, as in `3 = mDIM`.

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxopt_lectures.conic.form import StandardForm
 from jaxopt_lectures.conic.newton import PrimalDualPoint
 from jaxopt_lectures.core import tolerances
-from jaxopt_lectures.linalg.products import diagonal, dot, max_norm, or_one, vecmat
+from jaxopt_lectures.linalg.products import dot, max_norm, or_one
+from jaxopt_lectures.linalg.sparse.matrix import adjoint_times, largest, main_diagonal
 from jaxopt_lectures.linalg.tolerances import eps_of
 from jaxopt_lectures.pytrees.records import record
 
@@ -57,7 +58,7 @@ class Candidate:
 def terms_of(form: StandardForm, x: jax.Array, z: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The sizes of what each primal and each dual residual sums, which set its rounding."""
     sizes = abs(form.C)
-    curvature = 0 if form.P is None else vecmat(jnp.abs(x), jnp.abs(form.P))
+    curvature = 0 if form.P is None else adjoint_times(abs(form.P), jnp.abs(x))
     dual = sizes.adjoint(jnp.abs(z)) + jnp.abs(form.q) + curvature
     return sizes.times(jnp.abs(x)) + jnp.abs(form.b), dual
 
@@ -70,7 +71,7 @@ def residuals_of(form: StandardForm, point: Candidate) -> Residuals:
     own_dual_terms, costs = dual_terms, jnp.abs(form.q)
     if form.P is not None:
         own_dual_terms = extent * dual_terms + (1 - extent) * abs(form.C).adjoint(jnp.abs(z))
-        costs = jnp.maximum(costs, diagonal(form.P))
+        costs = jnp.maximum(costs, main_diagonal(form.P))
 
     # An iterate that grows toward a certificate must not be excused by its own rounding.
     size = jnp.maximum(max_norm(x), max_norm(z))
@@ -128,7 +129,7 @@ def ray_error(form: StandardForm, x: jax.Array, s: jax.Array) -> jax.Array:
     best_slack = jnp.where(form.cones.is_inequality, jnp.maximum(-image, 0), 0)
     error = max_norm(image + jnp.where(form.cones.is_separable, best_slack, s))
     if form.P is not None:  # Row by row: a slight curvature is a curvature.
-        sizes = jnp.max(jnp.abs(form.P), axis=0)
+        sizes = largest(form.P, 0)
         error = jnp.maximum(error, max_norm(form.curvature(x) / jnp.where(sizes > 0, sizes, 1)))
     return _relative(error, form.q, x)
 

@@ -6,7 +6,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.conic.size import check_size
+from jaxopt_lectures.conic.linear.size import check_size
 from jaxopt_lectures.constrained.common import (
     InfeasibilityEvidence,
     check_problem_and_options,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 import numbers
 from collections.abc import Iterator
 from typing import Any
@@ -12,11 +13,13 @@ import numpy as np
 from jaxopt_lectures.core.each import is_each
 from jaxopt_lectures.core.rows import rows_at
 from jaxopt_lectures.drivers.devices import is_partly_remote, to_host
+from jaxopt_lectures.linalg.sparse.matrix import Pattern, is_sparse
 from jaxopt_lectures.pytrees.trees import bits_of
 from jaxopt_lectures.tracing.staging import StagedFunction
 
 FUNCTION = "a function"
 _BYTES_AT_ONCE = 2**24
+_ONCE_DENSE = 2**28  # Up to so many entries, format 2 described a sparse matrix as a dense one.
 
 
 def describe(name: str, node: Any) -> Iterator[tuple[str, str]]:
@@ -24,6 +27,8 @@ def describe(name: str, node: Any) -> Iterator[tuple[str, str]]:
     release may add more. Code cannot be compared, and is tested by what it computes."""
     if is_each(node):
         yield from describe(f"{name}.each", node.value)
+    elif is_sparse(node) and math.prod(node.shape) <= _ONCE_DENSE and node.values.ndim == 1:
+        yield name, _digest(node.pattern.filled(np.asarray(node.values)).toarray())
     elif dataclasses.is_dataclass(node) and not isinstance(node, type):
         yield name, type(node).__name__
         for field in dataclasses.fields(node):
@@ -39,6 +44,11 @@ def describe(name: str, node: Any) -> Iterator[tuple[str, str]]:
         yield name, _digest(node)
     elif isinstance(node, str | numbers.Number | np.generic | None):
         yield name, str(node)
+    elif isinstance(node, tuple | Pattern) and jax.tree_util.all_leaves([node]):
+        yield (
+            name,
+            f"{type(node).__name__} with the digest {hashlib.sha256(repr(node).encode()).hexdigest()[:16]}",
+        )
     elif jax.tree_util.all_leaves([node]):
         yield name, FUNCTION if callable(node) else f"a {type(node).__name__}"
     else:

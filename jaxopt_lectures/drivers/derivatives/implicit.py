@@ -30,6 +30,7 @@ from jaxopt_lectures.linalg.operators import (
     estimate_solution,
     solve_general,
     solve_indefinite,
+    solve_preconditioned,
     solve_regular,
     solve_symmetric,
 )
@@ -74,6 +75,8 @@ class Implicit:
 
         if self.max_steps is not None:
             return estimate_solution(damped, rhs, self.max_steps, conditions.is_symmetric)
+        if (preconditioner := conditions.preconditioner()) is not None:
+            return solve_preconditioned(damped, rhs, preconditioner)
         if conditions.is_regular:
             return solve_regular(damped, rhs, conditions.is_near_identity)
         if not conditions.is_symmetric:

@@ -17,9 +17,9 @@ from jaxopt_lectures.core.flat import FlatView, as_start, start_shapes
 from jaxopt_lectures.linalg.products import matvec
 from jaxopt_lectures.problems.bounds import Bounds
 from jaxopt_lectures.problems.external import differences
+from jaxopt_lectures.pytrees.host import on_host
 from jaxopt_lectures.pytrees.records import PyTree, box, spec, unbox
 from jaxopt_lectures.pytrees.trees import is_float, is_traced
-from jaxopt_lectures.tracing.host import on_host
 
 # It takes the flat x, its two bounds, and the arrays among the other arguments.
 HostFunction = Callable[..., np.ndarray]

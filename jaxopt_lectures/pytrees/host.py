@@ -20,9 +20,13 @@ R = TypeVar("R")
 _RAISED: collections.deque[Exception | None] = collections.deque(maxlen=8)
 
 
-def on_host(function: Callable[..., PyTree], output: PyTree, *operands: jax.Array) -> PyTree:
+def on_host(
+    function: Callable[..., PyTree], output: PyTree, *operands: jax.Array, takes_batch: bool = False
+) -> PyTree:
     """`function` of NumPy arrays, which it must not keep or change. It returns arrays shaped like
-    `output`. Under `vmap` it gets one row after another."""
+    `output`. Under `vmap` it gets one row after another; or if it `takes_batch`, all at once, with
+    axes of length one for what they share."""
+    method: Any = "expand_dims" if takes_batch else "sequential"
 
     def checked(*arrays: Any) -> PyTree:
         try:
@@ -39,12 +43,12 @@ def on_host(function: Callable[..., PyTree], output: PyTree, *operands: jax.Arra
         def typed(*arrays: Any) -> PyTree:
             return jax.tree.map(lambda a, like: np.asarray(a, like.dtype), checked(*arrays), output)
 
-        return jax.pure_callback(typed, output, *operands, vmap_method="sequential")
+        return jax.pure_callback(typed, output, *operands, vmap_method=method)
 
     if not _RAISED:
         _RAISED.append(None)
     # On a CPU, NumPy can work in XLA's own buffers, which takes a twentieth of the time.
-    without_copies = buffer_callback(in_place, output, vmap_method="sequential")
+    without_copies = buffer_callback(in_place, output, vmap_method=method)
     return lax.platform_dependent(*operands, cpu=without_copies, default=with_copies)
 
 

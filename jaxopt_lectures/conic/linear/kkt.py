@@ -5,10 +5,11 @@ import abc
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.conic.cones.product import ProductCone
-from jaxopt_lectures.conic.rows import ConstraintMatrix
+from jaxopt_lectures.conic.cones.product import ConePairs, ProductCone
+from jaxopt_lectures.conic.linear.rows import ConstraintMatrix
 from jaxopt_lectures.linalg.products import gram, matvec, vecmat
 from jaxopt_lectures.linalg.shifted import shifted_cholesky, shifted_qr
+from jaxopt_lectures.linalg.sparse.matrix import Matrix, adjoint_times
 from jaxopt_lectures.linalg.tolerances import SQUARED_ROUNDING, eps_of
 
 _SHIFT = 500  # In machine epsilons. It gives curvature to a variable that nothing else holds.
@@ -22,17 +23,32 @@ class KKTSystem(abc.ABC):
 
     Args:
         sizes: Those of the iterate's x and z, to which any regularisation should be relative.
+        pairs: Their scaling is applied to the rows of C. Without them, C is taken as it is.
     """
 
     def __init__(
-        self, P: jax.Array | None, C: ConstraintMatrix, cones: ProductCone, sizes: list[jax.Array]
+        self,
+        P: Matrix | None,
+        C: ConstraintMatrix,
+        cones: ProductCone,
+        sizes: list[jax.Array],
+        pairs: ConePairs | None = None,
     ) -> None:
-        self._P, self._C, self._count = P, C, cones.num_equalities
+        self._P, self._count = P, cones.num_equalities
+        self._C = C if pairs is None else self._scaled(C, cones, pairs)
         self._is_equality = jnp.arange(len(C)) < cones.num_equalities
+
+    def _scaled(
+        self, C: ConstraintMatrix, cones: ProductCone, pairs: ConePairs
+    ) -> ConstraintMatrix:
+        if C.diagonals is None:
+            return ConstraintMatrix(cones.scale(pairs, C.columns), None)
+        diagonals = pairs[-1].scale(C.diagonals.ravel()).reshape(C.diagonals.shape)
+        return ConstraintMatrix(cones.scale(pairs[:-1], C.columns), diagonals)
 
     def times(self, u: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:
         """a and c."""
-        first = self._C.adjoint(w) + (0 if self._P is None else vecmat(u, self._P))
+        first = self._C.adjoint(w) + (0 if self._P is None else adjoint_times(self._P, u))
         return first, self._C.times(u) - jnp.where(self._is_equality, 0, w)
 
     @abc.abstractmethod
@@ -47,21 +63,30 @@ class DenseKKTSystem(KKTSystem):
     variables and a singular P; the equalities' multipliers then come from AM⁻¹Aᵀ. Folding them
     into M with a huge weight instead would round away the rest of it. Both matrices are shifted.
 
-    With semidefinite blocks, which come with no P, it factors C = QLᵀ and never forms M. Their M
-    is ill-conditioned in a way that no diagonal scaling undoes.
+    With other cones than s ≥ 0, M is ill-conditioned in a way that no diagonal scaling undoes. Then
+    it factors C, above a root of P, as QLᵀ, and never forms M.
     """
 
     def __init__(
-        self, P: jax.Array | None, C: ConstraintMatrix, cones: ProductCone, sizes: list[jax.Array]
+        self,
+        P: jax.Array | None,
+        C: ConstraintMatrix,
+        cones: ProductCone,
+        sizes: list[jax.Array],
+        pairs: ConePairs | None = None,
     ) -> None:
-        super().__init__(P, C, cones, sizes)
-        num_equalities = cones.num_equalities
+        super().__init__(P, C, cones, sizes, pairs)
+        C, num_equalities = self._C, cones.num_equalities
         self._roots = jnp.where(self._is_equality, jnp.sqrt(sizes[1] / sizes[0]), 1)
-        weighted = C.rescaled(self._roots, jnp.ones_like(C.columns[:, 0]))
+        weighted = C.rescaled(self._roots)
         eps = eps_of(C.columns)
         self._Q = None
         if not cones.is_separable.all():
-            self._Q, self._outer = shifted_qr(weighted.dense(), (_SHIFT * eps) ** 2 / sizes[0])
+            floor, rows = (_SHIFT * eps) ** 2 / sizes[0], weighted.dense()
+            if P is not None:
+                rows = jnp.concatenate([rows, shifted_cholesky(P, floor).forward(P)])
+            Q, self._outer = shifted_qr(rows, floor)
+            self._Q = Q[: len(C)]
         else:
             matrix = weighted.gram() if P is None else weighted.gram() + P
             self._outer = shifted_cholesky(matrix, _SHIFT * eps / sizes[0])

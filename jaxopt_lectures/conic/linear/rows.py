@@ -1,49 +1,50 @@
-"""A constraint matrix whose bounds take no dense rows."""
+"""A constraint matrix whose bounds are kept apart."""
 
 import dataclasses
 
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.linalg.products import gram, matvec, vecmat
+from jaxopt_lectures.linalg.products import gram
+from jaxopt_lectures.linalg.sparse.matrix import Matrix, adjoint_times, rescaled, times
 
 
 @dataclasses.dataclass(frozen=True)
 class ConstraintMatrix:
-    """C: dense rows, and below them a diagonal matrix for each side on which x is bounded.
+    """C: general rows, and below them a diagonal matrix for each side on which x is bounded.
 
     Attributes:
-        columns: The dense rows, transposed.
+        columns: The general rows, transposed. They may be sparse.
         diagonals: One row for each side, or None.
     """
 
-    columns: jax.Array
+    columns: Matrix
     diagonals: jax.Array | None
 
     @property
-    def num_dense(self) -> int:
+    def num_general(self) -> int:
         return self.columns.shape[1]
 
     def __len__(self) -> int:
-        return self.num_dense + (0 if self.diagonals is None else self.diagonals.size)
+        return self.num_general + (0 if self.diagonals is None else self.diagonals.size)
 
     def dense(self) -> jax.Array:
         sides = [] if self.diagonals is None else map(jnp.diag, self.diagonals)
         return jnp.concatenate([self.columns.T, *sides])
 
     def _sides(self, z: jax.Array) -> jax.Array:
-        return z[self.num_dense :].reshape(-1, len(self.columns))
+        return z[self.num_general :].reshape(-1, len(self.columns))
 
     def times(self, x: jax.Array) -> jax.Array:
         """Cx."""
-        dense = vecmat(x, self.columns)
+        dense = adjoint_times(self.columns, x)
         if self.diagonals is None:
             return dense
         return jnp.concatenate([dense, (self.diagonals * x).ravel()])
 
     def adjoint(self, z: jax.Array) -> jax.Array:
         """Cᵀz."""
-        dense = matvec(self.columns, z[: self.num_dense])
+        dense = times(self.columns, z[: self.num_general])
         if self.diagonals is None:
             return dense
         return dense + jnp.sum(self.diagonals * self._sides(z), axis=0)
@@ -54,11 +55,13 @@ class ConstraintMatrix:
             return gram(self.columns)
         return gram(self.columns) + jnp.diag(jnp.sum(self.diagonals**2, axis=0))
 
-    def rescaled(self, left: jax.Array, right: jax.Array) -> "ConstraintMatrix":
+    def rescaled(self, left: jax.Array, right: jax.Array | None = None) -> "ConstraintMatrix":
         """diag(left) C diag(right)."""
         return ConstraintMatrix(
-            self.columns * left[: self.num_dense] * right[:, None],
-            None if self.diagonals is None else self.diagonals * (self._sides(left) * right),
+            rescaled(self.columns, right, left[: self.num_general]),
+            None
+            if self.diagonals is None
+            else self.diagonals * (self._sides(left) * (1 if right is None else right)),
         )
 
     def __abs__(self) -> "ConstraintMatrix":

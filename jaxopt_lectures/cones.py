@@ -1,0 +1,5 @@
+"""The cones of a `ConeProgram`."""
+
+from jaxopt_lectures.conic.cones.kinds import Exponential, Nonnegative, SecondOrder, Semidefinite
+
+__all__ = ["Exponential", "Nonnegative", "SecondOrder", "Semidefinite"]

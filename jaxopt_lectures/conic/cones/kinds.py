@@ -1,0 +1,102 @@
+"""The cones that users name in a `ConeProgram`."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxopt_lectures.conic.cones.cone import Cone
+from jaxopt_lectures.conic.cones.exponential import ExponentialCone
+from jaxopt_lectures.conic.cones.nonnegative import NonnegativeCone
+from jaxopt_lectures.conic.cones.second_order import SecondOrderCone
+from jaxopt_lectures.conic.cones.semidefinite import SemidefiniteCone
+from jaxopt_lectures.core.options import store_count
+
+
+@dataclasses.dataclass(frozen=True)
+class Nonnegative:
+    """`n` entries, each at least zero."""
+
+    n: int
+
+    def __post_init__(self) -> None:
+        store_count(self, "n", 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class SecondOrder:
+    """`n` entries, of which the first is at least the Euclidean norm of the rest."""
+
+    n: int
+
+    def __post_init__(self) -> None:
+        store_count(self, "n", 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Semidefinite:
+    """The `order`² entries of a matrix, whose symmetric part is positive semi-definite."""
+
+    order: int
+
+    def __post_init__(self) -> None:
+        store_count(self, "order", 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Exponential:
+    """Three entries (x, y, z) with y·exp(x/y) ≤ z and y > 0, or a limit of such."""
+
+
+_KINDS = (Nonnegative, SecondOrder, Semidefinite, Exponential)
+
+
+def _length(cone: Any) -> int:
+    return (
+        3
+        if isinstance(cone, Exponential)
+        else cone.order**2
+        if isinstance(cone, Semidefinite)
+        else cone.n
+    )
+
+
+class ConeList(tuple[Any, ...]):
+    """One static value to JAX, however many cones it holds.
+
+    Attributes:
+        groups: Like cones as one stack, with its rows. A matrix has those of its transpose too.
+    """
+
+    groups: list[tuple[Cone, list[np.ndarray]]]
+    size: int
+    _hash: int
+
+    def __new__(cls, cones: Any) -> "ConeList":
+        if isinstance(cones, ConeList):
+            return cones
+        cones = [cones] if isinstance(cones, _KINDS) else cones
+        if not (isinstance(cones, list | tuple) and all(isinstance(own, _KINDS) for own in cones)):
+            raise TypeError(f"`cones` must be a list of objects from `jl.cones`, got {cones!r}.")
+        self, rows, first = super().__new__(cls, cones), dict[Any, list[int]](), 0
+        for cone in cones:
+            is_linear = isinstance(cone, Nonnegative) or _length(cone) == 1
+            rows.setdefault(None if is_linear else cone, []).extend(
+                range(first, first + _length(cone))
+            )
+            first += _length(cone)
+        self.groups = [_stack(cone, np.array(own)) for cone, own in rows.items() if own]
+        self.size, self._hash = first, hash(tuple(cones))
+        return self
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+def _stack(cone: Any, rows: np.ndarray) -> tuple[Cone, list[np.ndarray]]:
+    if isinstance(cone, Semidefinite):
+        mirrored = rows.reshape(-1, cone.order, cone.order).mT.ravel()
+        return SemidefiniteCone(len(rows), cone.order), [rows, mirrored]
+    if isinstance(cone, SecondOrder):
+        return SecondOrderCone(len(rows), cone.n), [rows]
+    return (NonnegativeCone if cone is None else ExponentialCone)(len(rows)), [rows]

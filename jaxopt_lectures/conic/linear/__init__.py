@@ -1,0 +1,1 @@
+"""The linear algebra of an interior-point step, dense and sparse."""

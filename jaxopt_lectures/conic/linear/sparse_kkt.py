@@ -1,0 +1,111 @@
+"""The linear system of an interior-point step, as one sparse quasi-definite matrix."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_lectures.conic.cones.product import ConePairs, ProductCone
+from jaxopt_lectures.conic.linear.kkt import KKTSystem
+from jaxopt_lectures.conic.linear.rows import ConstraintMatrix
+from jaxopt_lectures.linalg.sparse.fill import check_factor_fits
+from jaxopt_lectures.linalg.sparse.ldl import solver_for
+from jaxopt_lectures.linalg.sparse.matrix import (
+    Matrix,
+    Pattern,
+    SparseMatrix,
+    adjoint_times,
+    main_diagonal,
+)
+
+# On the diagonal, for the variables, the equalities and the other rows.
+_SHIFTS = (1e-10, 1e-10, 1e-15)
+
+
+class SparseKKTSystem(KKTSystem):
+    """As [P Cᵀ; C −H], in which each cone has a `block` of H: Goulart and Chen (2024).
+
+    Only the diagonal part of a cone's scaling goes into C, which so keeps its pattern. The bounds
+    are eliminated into the diagonal of P.
+    """
+
+    def __init__(
+        self,
+        P: Matrix | None,
+        C: ConstraintMatrix,
+        cones: ProductCone,
+        sizes: list[jax.Array],
+        pairs: ConePairs | None = None,
+    ) -> None:
+        super().__init__(P, C, cones, sizes)
+        self._cones, dtype = cones, C.columns.dtype
+        self._pairs = pairs = pairs or cones.start(jnp.zeros(len(C), dtype), jnp.ones(len(C), bool))
+        self._weighted = C.rescaled(jnp.concatenate([pair.weights() for pair in pairs]))
+        columns, sides = self._weighted.columns, self._weighted.diagonals
+        size, general = columns.shape
+
+        # The upper triangle: P, then Cᵀ, then each cone's block, whose extra nodes come last.
+        diagonal = jnp.zeros(size, dtype) if sides is None else jnp.sum(sides**2, axis=0)
+        parts = [
+            (np.arange(size), np.arange(size), diagonal + (0 if P is None else main_diagonal(P)))
+        ]
+        if P is not None and len(above := np.flatnonzero(P.pattern.rows < P.pattern.columns)):
+            parts.append((P.pattern.rows[above], P.pattern.columns[above], P.values[above]))
+        parts.append((columns.pattern.rows, size + columns.pattern.columns, columns.values))
+        first, end = size, size + general
+        for cone, pair in zip(cones.cones[: len(pairs) - (sides is not None)], pairs, strict=False):
+            block = pair.block()
+            nodes = np.r_[first : first + cone.size, end : end + len(block) - cone.size]
+            parts.append((nodes[block.pattern.rows], nodes[block.pattern.columns], block.values))
+            first, end = first + cone.size, end + len(block) - cone.size
+        rows, others, values = zip(*parts, strict=True)
+        pattern = Pattern((end, end), np.concatenate(rows), np.concatenate(others))
+        entries = len(columns.pattern.rows) + (0 if P is None else len(P.pattern.rows))
+        check_factor_fits(
+            pattern,
+            f"{size:,} variables, {general:,} rows of constraints and {entries:,} non-zeros",
+        )
+
+        counts = size, self._count, general - self._count, end - size - general
+        amounts = _SHIFTS[0] / sizes[0], -_SHIFTS[1] / sizes[1], -_SHIFTS[2], 0
+        shifts = jnp.concatenate(
+            [jnp.full(n, own, dtype) for n, own in zip(counts, amounts, strict=True)]
+        )
+        self._solve = solver_for(
+            SparseMatrix(jnp.concatenate(values, dtype=dtype), pattern), shifts
+        )
+        self._num_extra = counts[-1]
+
+    def times(self, u: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:
+        first = self._C.adjoint(_transposed(self._scale, w))
+        first += 0 if self._P is None else adjoint_times(self._P, u)
+        return first, self._scale(self._C.times(u)) - jnp.where(self._is_equality, 0, w)
+
+    def _scale(self, vector: jax.Array) -> jax.Array:
+        return self._cones.scale(self._pairs, vector)
+
+    def _unscale(self, vector: jax.Array) -> jax.Array:
+        return jnp.concatenate(
+            [pair.to_block(own) for pair, own in self._cones.zip(self._pairs, vector)]
+        )
+
+    def solve(self, a: jax.Array, c: jax.Array) -> tuple[jax.Array, jax.Array]:
+        general, sides = self._C.num_general, self._weighted.diagonals
+        c, of_sides = jnp.split(self._unscale(c), [general])
+        if sides is not None:
+            a += jnp.sum(sides * of_sides.reshape(sides.shape), axis=0)
+        found = self._solve(jnp.concatenate([a, c, jnp.zeros(self._num_extra, a.dtype)]))
+        u, w = found[: len(a)], found[len(a) : len(a) + general]
+        if sides is not None:
+            w = jnp.concatenate([w, (sides * u).ravel() - of_sides])
+        return u, _transposed(self._unscale, w)
+
+    def solve_unscaled(self, a: jax.Array, c: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """u and dz, for Pu + Cᵀdz = a and Cu − WᵀW dz = c."""
+        u, w = self.solve(a, self._scale(c))
+        return u, _transposed(self._scale, w)
+
+
+def _transposed(linear: Callable[[jax.Array], jax.Array], vector: jax.Array) -> jax.Array:
+    return jax.linear_transpose(linear, vector)(vector)[0]

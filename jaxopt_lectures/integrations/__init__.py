@@ -1,0 +1,1 @@
+"""Ways in from other libraries, each of which is an extra."""

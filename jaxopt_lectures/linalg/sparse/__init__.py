@@ -1,0 +1,1 @@
+"""Sparse matrices with a static pattern, and their factorisations on the host."""
