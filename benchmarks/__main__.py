@@ -17,6 +17,7 @@ NEEDS = {
     "training": [],
     "batch_qp": ["qpax"],
     "nist": [],
+    "sparse_fits": [],
     "programs": ["highspy", "clarabel"],
     "constrained": [],
     "false_success": [],

@@ -89,6 +89,14 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
         raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 
 
+def check_linear_solver(matrix_free: Any, linear_solver: Any) -> None:
+    if not isinstance(matrix_free, bool | None):
+        raise TypeError(f"`matrix_free` must be True, False or None, got {matrix_free!r}.")
+    check_choice("linear_solver", linear_solver, LINEAR_SOLVERS)
+    if matrix_free and linear_solver != "auto":
+        raise ValueError("`matrix_free=True` factorises nothing, so it takes no `linear_solver`.")
+
+
 def check_scalars(name: str, options: Any) -> None:
     """Require every leaf of `options` to be one number."""
     for path, leaf in jax.tree.leaves_with_path(options):

@@ -8,7 +8,12 @@ import jax.numpy as jnp
 
 from jaxopt_lectures.core import tolerances
 from jaxopt_lectures.core.flat import FlatView, as_start
-from jaxopt_lectures.core.options import check_dense_size, check_scalars
+from jaxopt_lectures.core.options import (
+    LinearSolver,
+    check_dense_size,
+    check_linear_solver,
+    check_scalars,
+)
 from jaxopt_lectures.core.solver import Method, State
 from jaxopt_lectures.equations.linearisation import FlatSystem, SystemPoint
 from jaxopt_lectures.equations.problems import Equations, FixedPoint, SquareSystem, check_system
@@ -21,7 +26,9 @@ from jaxopt_lectures.equations.termination import (
     typical_size,
 )
 from jaxopt_lectures.equations.watchdog import Watchdog
-from jaxopt_lectures.linalg.products import dot, matvec, max_norm, norm, or_one, vecmat
+from jaxopt_lectures.linalg.products import dot, max_norm, norm, or_one
+from jaxopt_lectures.linalg.sparse.matrix import adjoint_times, times
+from jaxopt_lectures.problems.sparsity.option import wants_sparse
 from jaxopt_lectures.pytrees.records import PyTree, record, spec
 from jaxopt_lectures.pytrees.trees import select, when
 
@@ -73,18 +80,23 @@ class Dogleg(Method):
     Attributes:
         matrix_free: Find Newton's step by GMRES on products with J, in place of an LU
             factorisation. None does so past 1,024 variables.
+        linear_solver: `"dense"` or `"sparse"`. `"auto"` takes the latter past 64 variables, if the
+            problem has a `sparsity`.
     """
 
     _: KW_ONLY
     matrix_free: bool | None = None
+    linear_solver: LinearSolver = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.matrix_free, bool | None):
-            raise TypeError(f"`matrix_free` must be True, False or None, got {self.matrix_free!r}.")
+        check_linear_solver(self.matrix_free, self.linear_solver)
 
     def _system(self, problem: SquareSystem, x: PyTree) -> FlatSystem:
-        is_large = FlatView(x).size > _LARGEST_DENSE
+        size = FlatView(x).size
+        if not self.matrix_free and wants_sparse(problem.sparsity, size, self.linear_solver):
+            return FlatSystem(problem, x, False, problem._pattern(x))
+        is_large = size > _LARGEST_DENSE and self.linear_solver == "auto"
         return FlatSystem(problem, x, is_large if self.matrix_free is None else self.matrix_free)
 
     def init(self, problem: Any, x0: PyTree, key: jax.Array | None = None) -> DoglegState:
@@ -92,7 +104,7 @@ class Dogleg(Method):
         check_scalars("solver", self)
         system = self._system(problem, x0 := as_start(x0))
         x = system.limits.clip(system.view.ravel(x0))
-        if self.matrix_free is False:
+        if system.is_dense:
             check_dense_size("Dogleg", x, instead="matrix_free=True")
         here, typical, zero = system.at(x), typical_size(x), jnp.int32(0)
         status = status_of(
@@ -220,10 +232,10 @@ def _dogleg_step(
 
     # The Cauchy point is the model's lowest along the steepest descent that the bounds allow.
     size = or_one(max_norm(here.f))
-    descent = -vecmat(here.f / size, jacobian) / units
+    descent = -adjoint_times(jacobian, here.f / size) / units
     descent = jnp.where(system.limits.blocks(here.x, descent), 0, descent)
     direction = descent / or_one(norm(descent))
-    stretch = or_one(norm(matvec(jacobian, direction / units)))
+    stretch = or_one(norm(times(jacobian, direction / units)))
     near = jnp.minimum(norm(descent) / stretch / stretch * (size / radius), 1) * direction
 
     # Go on toward Newton's point, as far as the unit ball allows.
@@ -238,6 +250,6 @@ def _dogleg_step(
 
     # Projection may spoil it: Bellavia, Macconi and Pieraccini (2012).
     def fall_along(step: jax.Array) -> jax.Array:
-        return _fall(here.f, matvec(jacobian, system.limits.clip(here.x + step) - here.x))
+        return _fall(here.f, times(jacobian, system.limits.clip(here.x + step) - here.x))
 
     return jnp.where(fall_along(step) >= _POOR * fall_along(cauchy), step, cauchy)

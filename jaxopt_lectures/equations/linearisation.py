@@ -10,8 +10,11 @@ from jaxopt_lectures.equations.problems import SquareSystem
 from jaxopt_lectures.linalg.krylov.gmres import gmres
 from jaxopt_lectures.linalg.lu import solve_square
 from jaxopt_lectures.linalg.operators import Operator
-from jaxopt_lectures.linalg.products import matvec, norm, uneven_signs
+from jaxopt_lectures.linalg.products import uneven_signs
+from jaxopt_lectures.linalg.sparse.lu import solve_sparse
+from jaxopt_lectures.linalg.sparse.matrix import Matrix, Pattern, column_norms, times
 from jaxopt_lectures.problems.flat_problem import FlatProblem
+from jaxopt_lectures.problems.sparsity.colouring import sparse_jacobian
 from jaxopt_lectures.pytrees.records import PyTree, record
 from jaxopt_lectures.tracing.linear_map import linear_map
 from jaxopt_lectures.tracing.singularities import steepest_finite_slope
@@ -28,7 +31,7 @@ class SystemPoint:
     x: jax.Array
     f: jax.Array
     aux: PyTree
-    jacobian: jax.Array | None
+    jacobian: Matrix | None
 
     @property
     def is_finite(self) -> jax.Array:
@@ -39,10 +42,13 @@ class SystemPoint:
 class FlatSystem:
     """`problem` for pytrees like `x`. If `matrix_free`, J is known only by its products."""
 
-    def __init__(self, problem: SquareSystem, x: PyTree, matrix_free: bool) -> None:
+    def __init__(
+        self, problem: SquareSystem, x: PyTree, matrix_free: bool, pattern: Pattern | None = None
+    ) -> None:
         self._problem, self._flat = problem, FlatProblem(problem._function, x)
         self.view, self.limits, self._matrix_free = self._flat.view, self._flat.limits, matrix_free
-        self.has_bounds = self._flat.box is not None
+        self.has_bounds, self._pattern = self._flat.box is not None, pattern
+        self.is_dense = not matrix_free and pattern is None
 
     def _residuals(self, x: jax.Array) -> tuple[jax.Array, tuple[jax.Array, PyTree]]:
         f, aux = self._problem._residuals(self.view.unravel(x))
@@ -50,7 +56,10 @@ class FlatSystem:
 
     def at(self, x: jax.Array) -> SystemPoint:
         x = self.view.ravel(self.view.unravel(x))  # Rounds each entry to its own dtype.
-        if self._matrix_free:
+        jacobian: Matrix
+        if self._pattern is not None:
+            jacobian, (f, aux) = sparse_jacobian(self._residuals, x, self._pattern)
+        elif self._matrix_free:
             jacobian, (f, aux) = None, self._residuals(x)[1]
         else:
             jacobian, (f, aux) = self._flat.jacobian(self._residuals, x, forward_first=True)
@@ -60,24 +69,26 @@ class FlatSystem:
         """p ↦ Jp."""
         if (jacobian := point.jacobian) is None:
             return linear_map(lambda x: self._residuals(x)[0], point.x)
-        return lambda step: matvec(jacobian, step)
+        return lambda step: times(jacobian, step)
 
     def newton_step(self, point: SystemPoint) -> jax.Array:
         """−J⁻¹f; by GMRES only roughly, as in Dembo, Eisenstat and Steihaug (1982)."""
         if point.jacobian is None:
             return gmres(self.times(point), -point.f, _FORCING, _MOST_PRODUCTS)
-        return solve_square(point.jacobian, -point.f)
+        return (solve_square if self.is_dense else solve_sparse)(point.jacobian, -point.f)
 
     def column_norms(self, point: SystemPoint) -> jax.Array:
-        return jnp.ones_like(point.x) if point.jacobian is None else norm(point.jacobian, axis=0)
+        return jnp.ones_like(point.x) if point.jacobian is None else column_norms(point.jacobian)
 
     def changes(self, point: SystemPoint, sizes: jax.Array) -> jax.Array:
         """|J|·`sizes`: how far each equation may change if the variables do by these sizes."""
         if point.jacobian is not None:
-            slopes = jnp.abs(point.jacobian)
-            return matvec(jnp.where(slopes < steepest_finite_slope(sizes.dtype), slopes, 0), sizes)
-        times = self.times(point)
+            steepest = steepest_finite_slope(sizes.dtype)
+            return times(
+                jax.tree.map(lambda a: jnp.where(a < steepest, a, 0), abs(point.jacobian)), sizes
+            )
+        operator = self.times(point)
         found = lax.map(
-            lambda k: jnp.abs(times(sizes * uneven_signs(sizes, k))), jnp.arange(_PROBES)
+            lambda k: jnp.abs(operator(sizes * uneven_signs(sizes, k))), jnp.arange(_PROBES)
         )
         return jnp.where(found < steepest_finite_slope(sizes.dtype), found, 0).max(axis=0)

@@ -10,10 +10,16 @@ import jax.numpy as jnp
 
 from jaxopt_lectures.core.flat import FlatView, as_start
 from jaxopt_lectures.core.problem import BatchSizes, Conditions, Multipliers, Problem, Solution
+from jaxopt_lectures.linalg.operators import LARGEST_DENSE
+from jaxopt_lectures.linalg.sparse.lu import solve_sparse
+from jaxopt_lectures.linalg.sparse.matrix import Pattern
 from jaxopt_lectures.problems.bounds import Bounds
 from jaxopt_lectures.problems.external.function import External
 from jaxopt_lectures.problems.objective import Objective
+from jaxopt_lectures.problems.sparsity.colouring import sparse_jacobian
+from jaxopt_lectures.problems.sparsity.option import as_sparsity, pattern_of
 from jaxopt_lectures.pytrees.records import PyTree, spec
+from jaxopt_lectures.pytrees.trees import constant
 
 
 @spec
@@ -24,11 +30,16 @@ class SquareSystem(Problem):
     args: Any = ()
     _: KW_ONLY
     has_aux: bool = False
+    sparsity: Any = None
 
     def __post_init__(self) -> None:
         if not callable(self.fun):
             raise TypeError(f"`fun` must be a function, got {self.fun!r}.")
         object.__setattr__(self, "args", self._function.args)
+        object.__setattr__(self, "sparsity", as_sparsity(self.sparsity))
+
+    def _pattern(self, x: PyTree) -> Pattern:
+        return pattern_of(self, lambda own, x: own._residuals(x)[0], x)
 
     @property
     def _function(self) -> Objective:
@@ -66,7 +77,8 @@ class SquareSystem(Problem):
 
     def staged(self, x: PyTree, batch_sizes: BatchSizes = (None,)) -> Self:
         staged: Any = self._function.staged(x)
-        return replace(self, fun=staged.fun, args=staged.args)
+        staged = replace(self, fun=staged.fun, args=staged.args)
+        return replace(staged, sparsity=staged._pattern(x)) if self.sparsity == "auto" else staged
 
 
 @spec
@@ -81,6 +93,7 @@ class Equations(SquareSystem):
         args: As in `Objective`.
         bounds: A `Bounds`. The function is never called outside them.
         has_aux: Whether the function returns `(output, aux)`.
+        sparsity: A matrix with the pattern of the Jacobian, or `"auto"` to find it.
     """
 
     bounds: Bounds | None = None
@@ -160,6 +173,15 @@ class RootConditions(Conditions):
 
     def residual(self, z: jax.Array) -> jax.Array:
         return self._problem._residuals(self._view.unravel(z))[0]
+
+    def preconditioner(self) -> Callable[[jax.Array, bool], jax.Array] | None:
+        z, problem = constant(self.unknowns), self._problem
+        if problem.sparsity is None or z.size <= LARGEST_DENSE:
+            return None
+        jacobian = constant(
+            sparse_jacobian(lambda z: (self.residual(z), None), z, problem._pattern(self._x))[0]
+        )
+        return lambda rhs, transposed: solve_sparse(jacobian.T if transposed else jacobian, rhs)
 
     def solution(self, z: jax.Array) -> Solution:
         x = self._view.unravel(z)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxopt_lectures.core.batch import Batch
 from jaxopt_lectures.core.each import batch_size, one_solve
-from jaxopt_lectures.core.flat import as_start, start_shapes
+from jaxopt_lectures.core.flat import FlatView, as_start, start_shapes
 from jaxopt_lectures.core.options import check_dense_size
 from jaxopt_lectures.drivers.devices import on_any_mesh
 from jaxopt_lectures.drivers.engines import call_once, if_possible
@@ -18,15 +18,20 @@ from jaxopt_lectures.fitting.linearisation import FlatResiduals
 from jaxopt_lectures.linalg.eigen import eigh
 from jaxopt_lectures.linalg.equilibration import equilibrate
 from jaxopt_lectures.linalg.inverses import inverse_of_curvature, inverse_of_gram
+from jaxopt_lectures.linalg.operators import LARGEST_DENSE
 from jaxopt_lectures.linalg.products import diagonal, matmul, norm, or_one, outer, sandwich
+from jaxopt_lectures.linalg.sparse.matrix import column_norms, rescaled
+from jaxopt_lectures.linalg.sparse.normal import NormalEquations
 from jaxopt_lectures.linalg.symmetric import decouple, either
 from jaxopt_lectures.linalg.tolerances import eps_of
 from jaxopt_lectures.problems.constraints import Constraints
 from jaxopt_lectures.problems.flat_problem import FlatProblem
 from jaxopt_lectures.problems.function_problem import FunctionProblem, check_function_problem
 from jaxopt_lectures.problems.least_squares import SumOfSquares
+from jaxopt_lectures.problems.reparametrisation import Reparametrisation
 from jaxopt_lectures.pytrees.host import with_own_exceptions
 from jaxopt_lectures.pytrees.records import PyTree, Static, record
+from jaxopt_lectures.pytrees.trees import constant
 from jaxopt_lectures.tracing.staging import full_precision
 
 _LEAST_FREEDOM = 1e-3  # With fewer degrees of freedom, nothing is left to estimate the noise from.
@@ -41,12 +46,17 @@ def covariance(problem: FunctionProblem, x: PyTree, absolute_sigma: bool = False
     a `FiniteSum`). It is zero for a fixed parameter, and infinite for one that nothing determines.
     `problem` and `x` may hold `each`, which adds the batch's axes.
     """
-    return _of_grid(problem, x, absolute_sigma).covariance
+    run = functools.partial(error_bars, absolute_sigma=absolute_sigma)
+    return over_grid(run, {"problem": problem, "x": x}).covariance
 
 
 def standard_errors(problem: FunctionProblem, x: PyTree, absolute_sigma: bool = False) -> PyTree:
-    """The square roots of the diagonal of `covariance`, shaped like `x`."""
-    return _of_grid(problem, x, absolute_sigma).standard_errors
+    """The square roots of the diagonal of `covariance`, shaped like `x`.
+
+    For a large `LeastSquares` with a `sparsity`, they come from its sparse factor alone.
+    """
+    run = functools.partial(error_bars, absolute_sigma=absolute_sigma, may_be_sparse=True)
+    return over_grid(run, {"problem": problem, "x": x}).standard_errors
 
 
 @record
@@ -63,11 +73,6 @@ class ErrorBars:
     dof: jax.Array | None = None
 
 
-def _of_grid(problem: FunctionProblem, x: PyTree, absolute_sigma: bool) -> ErrorBars:
-    run = functools.partial(error_bars, absolute_sigma=absolute_sigma)
-    return over_grid(run, {"problem": problem, "x": x})
-
-
 def check_has_error_bars(problem: Any) -> None:
     is_fit = isinstance(problem, SumOfSquares)
     check_function_problem(problem, takes_models=True, takes_constraints=is_fit)
@@ -76,7 +81,11 @@ def check_has_error_bars(problem: Any) -> None:
 @with_own_exceptions
 @on_any_mesh
 def error_bars(
-    problem: FunctionProblem, x: PyTree, absolute_sigma: bool, **schedule: Any
+    problem: FunctionProblem,
+    x: PyTree,
+    absolute_sigma: bool,
+    may_be_sparse: bool = False,
+    **schedule: Any,
 ) -> ErrorBars:
     """For one solve, or a batch along one axis. The keywords are those of a `BatchPlan`."""
     check_has_error_bars(problem)
@@ -86,10 +95,14 @@ def error_bars(
         staged = problem.started_at(x).staged(start_shapes(one_solve(x), "x"))
     is_known = not isinstance(problem, SumOfSquares) or problem._is_noise_known(absolute_sigma)
     inputs, plan = (staged, x, Static(is_known)), BatchPlan(size or 1, **schedule)
+    is_sparse = may_be_sparse and _suits_sparse_algebra(
+        one_solve(staged), start_shapes(one_solve(x))
+    )
+    function = _of_sparse if is_sparse else _of_one
     return (
-        call_once(_of_one, inputs, if_possible(plan.request))
+        call_once(function, inputs, if_possible(plan.request))
         if size is None
-        else map_batch(_of_one, Batch.of(inputs), plan)
+        else map_batch(function, Batch.of(inputs), plan)
     )
 
 
@@ -133,6 +146,48 @@ def _of_one(inputs: tuple[FunctionProblem, PyTree, Static]) -> ErrorBars:
         is_fixed=fixed,
         is_on_bound=is_on_bound,
         **statistics,
+    )
+
+
+def _suits_sparse_algebra(problem: Any, x: PyTree) -> bool:
+    if getattr(problem, "sparsity", None) is None or FlatView(x).size <= LARGEST_DENSE:
+        return False
+    own = Reparametrisation(problem, x)
+    return problem.eq is None and own.is_gaussian and not own.has_transform
+
+
+@jax.jit
+def _of_sparse(inputs: tuple[SumOfSquares, PyTree, Static]) -> ErrorBars:
+    """As `_of_one`, but with no covariance, and no derivatives."""
+    problem, x = constant((inputs[0], as_start(inputs[1])))
+    flat = FlatProblem(problem, x)
+    point, flat_residuals = flat.limits.clip(flat.vector(x)), FlatResiduals(flat)
+    fixed, jacobian = (
+        flat.frozen(point),
+        flat_residuals.linearise(point, is_sparse=True)[2].columns.T,
+    )
+    variances = jnp.where(
+        fixed, 0, NormalEquations(rescaled(jacobian, None, ~fixed)).inverse_diagonal()
+    )
+    count, noise = len(jacobian) - flat_residuals.prior_rows, jnp.ones((), point.dtype)
+    if not inputs[2].value:
+        of_prior = column_norms(rescaled(jacobian, jnp.arange(len(jacobian)) >= count, None)) ** 2
+        freedom = (
+            count - jnp.sum(~fixed) + jnp.sum(jnp.where(of_prior > 0, of_prior * variances, 0))
+        )
+        noise = noise_of(flat_residuals, point, jnp.int32(count)) / jnp.sqrt(
+            jnp.maximum(freedom, 1)
+        )
+        variances = jnp.where(~fixed & (freedom < _LEAST_FREEDOM), jnp.inf, variances)
+    errors = flat.view.unravel(
+        jnp.where(jnp.isinf(variances), jnp.inf, noise * jnp.sqrt(variances))
+    )
+    return ErrorBars(
+        standard_errors=errors,
+        covariance=jnp.zeros(0),
+        noise=noise,
+        is_fixed=fixed,
+        is_on_bound=fixed[:0],
     )
 
 

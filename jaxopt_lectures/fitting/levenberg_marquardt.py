@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_lectures.core import tolerances
+from jaxopt_lectures.core.options import LinearSolver, check_linear_solver
 from jaxopt_lectures.fitting.linear_solvers import LeastSquaresSolver, least_squares_solver
 from jaxopt_lectures.fitting.linearisation import (
     FlatResiduals,
@@ -61,15 +62,17 @@ class LevenbergMarquardt(DescentSolver):
     Attributes:
         matrix_free: Use conjugate gradients on products with J in place of a QR factorisation.
             None does so past 512 variables, or 2²⁶ entries in J.
+        linear_solver: `"dense"` or `"sparse"`. `"auto"` takes the latter past 64 variables, if the
+            problem has a `sparsity`.
     """
 
     _: KW_ONLY
     matrix_free: bool | None = None
+    linear_solver: LinearSolver = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.matrix_free, bool | None):
-            raise TypeError(f"`matrix_free` must be True, False or None, got {self.matrix_free!r}.")
+        check_linear_solver(self.matrix_free, self.linear_solver)
 
     @property
     def _rule(self) -> StepRule:
@@ -87,7 +90,7 @@ class LevenbergMarquardt(DescentSolver):
         check_priors(self, flat)
 
     def _linear_solver(self, flat: FlatProblem, x: jax.Array) -> LeastSquaresSolver:
-        return least_squares_solver(FlatResiduals(flat), x, self.matrix_free)
+        return least_squares_solver(FlatResiduals(flat), x, self.matrix_free, self.linear_solver)
 
     def _differentiate(self, flat: FlatProblem, x: jax.Array) -> tuple[jax.Array, PyTree, PyTree]:
         return self._linear_solver(flat, x).differentiate(FlatResiduals(flat), x)

@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.linalg.products import matvec, norm
+from jaxopt_lectures.linalg.products import norm
+from jaxopt_lectures.linalg.sparse.matrix import Matrix, rescaled, times
 from jaxopt_lectures.problems.flat_problem import FlatProblem
 from jaxopt_lectures.problems.function_problem import check_function_problem
 from jaxopt_lectures.problems.least_squares import SumOfSquares
+from jaxopt_lectures.problems.sparsity.colouring import sparse_jacobian
 from jaxopt_lectures.pytrees.records import PyTree, Scalar, record
 
 MAX_JACOBIAN_ENTRIES = 2**30
@@ -30,7 +32,7 @@ class Linearisation:
         residual_norm: ‖r‖; with a robust loss, that of its slopes, which outliers do not inflate.
     """
 
-    columns: jax.Array
+    columns: Matrix
     residuals: jax.Array
     residual_norm: jax.Array
 
@@ -115,24 +117,32 @@ class FlatResiduals:
         least = jnp.maximum(_LEAST_WEIGHT * secant, jnp.finfo(ones.dtype).tiny)
         return slope, jnp.maximum(curvature, least)
 
-    def linearise(self, x: jax.Array) -> tuple[jax.Array, tuple[jax.Array, PyTree], Linearisation]:
+    def linearise(
+        self, x: jax.Array, is_sparse: bool = False
+    ) -> tuple[jax.Array, tuple[jax.Array, PyTree], Linearisation]:
         """The gradient, `(value, aux)` and the model, from one evaluation with its Jacobian."""
         count = self.count(x)
-        if count * x.size > MAX_JACOBIAN_ENTRIES:
+        if count * x.size > MAX_JACOBIAN_ENTRIES and not is_sparse:
             raise ValueError(
                 f"The Jacobian of {count:,} residuals in {x.size:,} variables would need "
                 f"{count * x.size * x.dtype.itemsize / 2**30:,.1f} GiB; the limit is 2**30 "
-                "entries. `LevenbergMarquardt(matrix_free=True)` fits without it."
+                "entries. `LevenbergMarquardt(matrix_free=True)` fits without it, and `sparsity` "
+                "with only its non-zeros."
             )
-        jacobian, (residuals, output) = self.flat.jacobian(self._with_aux, x, x.size <= count)
+        jacobian: Matrix
+        jacobian, (residuals, output) = (
+            sparse_jacobian(self._with_aux, x, self.flat.residual_pattern(x))
+            if is_sparse
+            else self.flat.jacobian(self._with_aux, x, x.size <= count)
+        )
         slope, weight = self.influence(residuals)
         root = jnp.sqrt(weight)
         model = Linearisation(
-            columns=(jacobian.T * root).astype(x.dtype),
+            columns=jax.tree.map(lambda a: a.astype(x.dtype), rescaled(jacobian.T, None, root)),
             residuals=(slope / root).astype(x.dtype),
             residual_norm=norm(slope).astype(x.dtype),
         )
-        return matvec(jacobian.T, slope).astype(x.dtype), output, model
+        return times(jacobian.T, slope).astype(x.dtype), output, model
 
 
 def check_least_squares(solver: Any, problem: Any) -> None:

@@ -24,3 +24,11 @@ def is_at_minimum(
     excess = norm(removable) - small * residual_norm
     all_still = jnp.all(column_norms * jnp.abs(step) <= small * (effects + residual_norm))
     return excess <= jnp.where(all_still, 2 * eps * jnp.sum(effects), 0)
+
+
+def is_solved_to_rounding(
+    gradient: jax.Array, column_norms: jax.Array, residual_norm: jax.Array, eps: float
+) -> jax.Array:
+    """Whether a step leaves the model no more `gradient` than rounding. A regularised one that does
+    may have missed a direction of little curvature."""
+    return jnp.all(jnp.abs(gradient) <= 16 * eps * column_norms * residual_norm)

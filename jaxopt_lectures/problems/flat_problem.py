@@ -6,14 +6,17 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import scipy.sparse
 
 from jaxopt_lectures.core import tolerances
 from jaxopt_lectures.core.box import Box
 from jaxopt_lectures.core.flat import FlatView
 from jaxopt_lectures.core.options import check_floating
 from jaxopt_lectures.linalg.products import matrix_of, max_norm, or_one
+from jaxopt_lectures.linalg.sparse.matrix import Pattern
 from jaxopt_lectures.problems.function_problem import CostTerm, FunctionProblem
 from jaxopt_lectures.problems.reparametrisation import Reparametrisation
+from jaxopt_lectures.problems.sparsity.detection import detect
 from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.tracing.linear_map import linear_map
 from jaxopt_lectures.tracing.quirks import is_refused_mode
@@ -99,6 +102,24 @@ class FlatProblem:
         """The Jacobian and the second output of `function`, in the problem's mode of autodiff."""
         return self._in_mode(
             lambda: _forward(function, vector), lambda: _reverse(function, vector), forward_first
+        )
+
+    def residual_pattern(self, x: jax.Array) -> Pattern:
+        """That of the Jacobian of a `LeastSquares`'s residuals, and then of its Gaussian priors'."""
+        problem: Any = self.problem
+        if not hasattr(problem, "sparsity"):
+            raise ValueError('`linear_solver="sparse"` needs a `LeastSquares`, not a `CurveFit`.')
+        pattern = problem._pattern(self.view.unravel(x))
+        if problem.prior is None and not self.reparametrisation.has_transform:
+            return pattern
+
+        def natural_and_prior(z: jax.Array) -> jax.Array:
+            x = self.parameters(z)
+            return jnp.concatenate([self.view.ravel(x), *self.reparametrisation.prior_residuals(x)])
+
+        links = detect(natural_and_prior, x).filled()
+        return Pattern.of(
+            scipy.sparse.vstack([pattern.filled() @ links[: x.size], links[x.size :]])
         )
 
     def _in_mode(

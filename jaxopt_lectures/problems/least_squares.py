@@ -1,7 +1,7 @@
 """A sum of squares, or of robust losses, to minimise."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, field
+from dataclasses import KW_ONLY, field, replace
 from typing import Any, ClassVar, Self
 
 import jax
@@ -11,10 +11,12 @@ from jaxopt_lectures.core.box import Box
 from jaxopt_lectures.core.each import is_each
 from jaxopt_lectures.core.flat import FlatView
 from jaxopt_lectures.core.options import check_scalars
-from jaxopt_lectures.core.problem import Conditions, Solution
+from jaxopt_lectures.core.problem import BatchSizes, Conditions, Solution
+from jaxopt_lectures.linalg.sparse.matrix import Pattern
 from jaxopt_lectures.problems.function_problem import FunctionProblem
 from jaxopt_lectures.problems.lagrangian import first_order_conditions
 from jaxopt_lectures.problems.losses import Loss
+from jaxopt_lectures.problems.sparsity.option import as_sparsity, pattern_of
 from jaxopt_lectures.problems.stationarity import FitStationarity
 from jaxopt_lectures.pytrees.records import PyTree, check_pytree, spec
 
@@ -111,12 +113,26 @@ class LeastSquares(SumOfSquares):
             as two real ones.
         args: As in `Objective`.
         loss: One of `jl.losses`, to use in place of ½r² for each residual.
+        sparsity: A matrix with the pattern of the Jacobian, or `"auto"` to find it.
     """
 
     residuals: Callable[..., Any]
     args: Any = ()
+    _: KW_ONLY
+    sparsity: Any = None
 
     _function_name: ClassVar[str] = "residuals"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "sparsity", as_sparsity(self.sparsity))
+
+    def _pattern(self, x: PyTree) -> Pattern:
+        return pattern_of(self, lambda own, x: own.flat_residuals(x)[0], x)
+
+    def _staged(self, x: PyTree, batch_sizes: BatchSizes) -> Self:
+        staged = super()._staged(x, batch_sizes)
+        return replace(staged, sparsity=staged._pattern(x)) if self.sparsity == "auto" else staged
 
     def _function_and_args(self) -> tuple[Any, Any]:
         return self.residuals, self.args

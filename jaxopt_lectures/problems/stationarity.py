@@ -1,5 +1,6 @@
 """The optimality conditions of a function within bounds, with its priors and transforms."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -9,8 +10,11 @@ from jaxopt_lectures.core import tolerances
 from jaxopt_lectures.core.problem import Conditions, Multipliers, Solution
 from jaxopt_lectures.linalg.operators import LARGEST_DENSE
 from jaxopt_lectures.linalg.qr import whitening
+from jaxopt_lectures.linalg.sparse.matrix import rescaled
+from jaxopt_lectures.linalg.sparse.normal import NormalEquations
 from jaxopt_lectures.problems.flat_problem import FlatProblem
 from jaxopt_lectures.problems.function_problem import FunctionProblem
+from jaxopt_lectures.problems.sparsity.colouring import sparse_jacobian
 from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.pytrees.trees import constant
 
@@ -96,15 +100,24 @@ def _binding_sides(flat: FlatProblem, near: Solution) -> tuple[jax.Array, jax.Ar
 class FitStationarity(Stationarity):
     """The Hessian of a fit squares the Jacobian's condition number, and J = QR undoes that."""
 
-    def basis(self) -> jax.Array | None:
+    def _residuals(self, z: jax.Array) -> tuple[jax.Array, None]:
+        problem: Any = self._flat.problem
+        x = self._flat.parameters(z)
+        rows = [problem.flat_residuals(x)[0], *self._flat.reparametrisation.prior_residuals(x)]
+        return jnp.concatenate(rows), None
+
+    def preconditioner(self) -> Callable[[jax.Array, bool], jax.Array] | None:
+        """(JᵀJ)⁻¹, for a large sparse J."""
         flat, z = self._flat, constant(self._z)
-        problem: Any = flat.problem
+        if getattr(flat.problem, "sparsity", None) is None or z.size <= LARGEST_DENSE:
+            return None
+        jacobian = constant(sparse_jacobian(self._residuals, z, flat.residual_pattern(z))[0])
+        is_free = jnp.broadcast_to(self.is_free, z.shape)
+        normal = NormalEquations(rescaled(jacobian, None, is_free))
+        return lambda rhs, _: jnp.where(is_free, normal.solve(rhs), rhs)
 
-        def residuals(z: jax.Array) -> tuple[jax.Array, None]:
-            x = flat.parameters(z)
-            rows = [problem.flat_residuals(x)[0], *flat.reparametrisation.prior_residuals(x)]
-            return jnp.concatenate(rows), None
-
+    def basis(self) -> jax.Array | None:
+        flat, z, residuals = self._flat, constant(self._z), self._residuals
         count = jax.eval_shape(residuals, z)[0].size
         if z.size > min(count, LARGEST_DENSE) or count * z.size > _MOST_ENTRIES:
             return None

@@ -35,7 +35,7 @@ def _root_of_det(blocks: jax.Array) -> jax.Array:
 
 
 def _boosted(direction: jax.Array, blocks: jax.Array) -> jax.Array:
-    """The hyperbolic rotation that takes (1, 0) to the point with det 1 and the tail `direction`."""
+    """The hyperbolic rotation from (1, 0) to the point with det 1 and the tail `direction`."""
     (head, tail), height = _parts(blocks), jnp.sqrt(1 + _dot(direction, direction))
     along = _dot(direction, tail)
     return _joined(height * head + along, tail + (head + along / (1 + height)) * direction)

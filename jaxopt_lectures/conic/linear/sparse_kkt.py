@@ -17,10 +17,12 @@ from jaxopt_lectures.linalg.sparse.matrix import (
     SparseMatrix,
     adjoint_times,
     main_diagonal,
+    rescaled,
 )
 
-# On the diagonal, for the variables, the equalities and the other rows.
-_SHIFTS = (1e-10, 1e-10, 1e-15)
+# On the diagonal. The factor is stable if the product of the two is well above the machine epsilon
+# of float64, and a P helps with that.
+_PRIMAL_SHIFT, _DUAL_SHIFT, _DUAL_SHIFT_WITH_P = 1e-7, 1e-7, 1e-9
 
 
 class SparseKKTSystem(KKTSystem):
@@ -41,7 +43,10 @@ class SparseKKTSystem(KKTSystem):
         super().__init__(P, C, cones, sizes)
         self._cones, dtype = cones, C.columns.dtype
         self._pairs = pairs = pairs or cones.start(jnp.zeros(len(C), dtype), jnp.ones(len(C), bool))
-        self._weighted = C.rescaled(jnp.concatenate([pair.weights() for pair in pairs]))
+        # A row that binds keeps its own size, and gets a small diagonal in place of a huge weight.
+        weights = jnp.concatenate([pair.weights() for pair in pairs])
+        self._units = 1 / jnp.where(np.arange(len(C)) < C.num_general, jnp.maximum(weights, 1), 1)
+        self._weighted = C.rescaled(weights * self._units)
         columns, sides = self._weighted.columns, self._weighted.diagonals
         size, general = columns.shape
 
@@ -56,6 +61,9 @@ class SparseKKTSystem(KKTSystem):
         first, end = size, size + general
         for cone, pair in zip(cones.cones[: len(pairs) - (sides is not None)], pairs, strict=False):
             block = pair.block()
+            units = self._units[first - size :][: cone.size]
+            units = jnp.pad(units, (0, len(block) - cone.size), constant_values=1)
+            block = rescaled(block, units, units)
             nodes = np.r_[first : first + cone.size, end : end + len(block) - cone.size]
             parts.append((nodes[block.pattern.rows], nodes[block.pattern.columns], block.values))
             first, end = first + cone.size, end + len(block) - cone.size
@@ -67,15 +75,14 @@ class SparseKKTSystem(KKTSystem):
             f"{size:,} variables, {general:,} rows of constraints and {entries:,} non-zeros",
         )
 
-        counts = size, self._count, general - self._count, end - size - general
-        amounts = _SHIFTS[0] / sizes[0], -_SHIFTS[1] / sizes[1], -_SHIFTS[2], 0
-        shifts = jnp.concatenate(
-            [jnp.full(n, own, dtype) for n, own in zip(counts, amounts, strict=True)]
-        )
+        self._num_extra = end - size - general
+        dual = _DUAL_SHIFT if P is None else _DUAL_SHIFT_WITH_P
+        amounts = _PRIMAL_SHIFT / sizes[0], -dual / sizes[1], 0
+        counts = size, general, self._num_extra
+        shifts = jnp.concatenate([jnp.full(n, amounts[k], dtype) for k, n in enumerate(counts)])
         self._solve = solver_for(
             SparseMatrix(jnp.concatenate(values, dtype=dtype), pattern), shifts
         )
-        self._num_extra = counts[-1]
 
     def times(self, u: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:
         first = self._C.adjoint(_transposed(self._scale, w))
@@ -86,7 +93,7 @@ class SparseKKTSystem(KKTSystem):
         return self._cones.scale(self._pairs, vector)
 
     def _unscale(self, vector: jax.Array) -> jax.Array:
-        return jnp.concatenate(
+        return self._units * jnp.concatenate(
             [pair.to_block(own) for pair, own in self._cones.zip(self._pairs, vector)]
         )
 

@@ -45,10 +45,8 @@ def describe(name: str, node: Any) -> Iterator[tuple[str, str]]:
     elif isinstance(node, str | numbers.Number | np.generic | None):
         yield name, str(node)
     elif isinstance(node, tuple | Pattern) and jax.tree_util.all_leaves([node]):
-        yield (
-            name,
-            f"{type(node).__name__} with the digest {hashlib.sha256(repr(node).encode()).hexdigest()[:16]}",
-        )
+        digest = hashlib.sha256(repr(node).encode()).hexdigest()[:16]
+        yield name, f"{type(node).__name__} with the digest {digest}"
     elif jax.tree_util.all_leaves([node]):
         yield name, FUNCTION if callable(node) else f"a {type(node).__name__}"
     else:

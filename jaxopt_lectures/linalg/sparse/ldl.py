@@ -42,7 +42,7 @@ class Factorisation:
         self.exists = False
 
     def update(self, values: np.ndarray, shifts: np.ndarray, is_checked: bool = True) -> None:
-        """Without pivoting, a factor is stable only if the shifts are large enough, so they grow."""
+        """Without pivoting, a factor is stable only with large enough shifts, so they grow."""
         if np.array_equal(values, self._values) and np.array_equal(shifts, self._shifts):
             return
         self._values, self._shifts, self.exists = values.copy(), shifts.copy(), False

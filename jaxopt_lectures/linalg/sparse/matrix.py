@@ -32,7 +32,7 @@ class Pattern:
         return isinstance(other, Pattern) and self._key == other._key
 
     def __repr__(self) -> str:
-        return f"Pattern({self.shape[0]} × {self.shape[1]}, {len(self.rows):,} entries, {self._key[1].hex()[:16]})"
+        return f"Pattern({self.shape}, {len(self.rows):,} entries, {self._key[1].hex()[:16]})"
 
     @classmethod
     def of(cls, matrix: Any) -> "Pattern":

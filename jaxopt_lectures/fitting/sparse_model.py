@@ -1,0 +1,79 @@
+"""Minimises ‖r + Jp‖ within a trust region, from sparse factorisations."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxopt_lectures.fitting.linearisation import Linearisation, LinearModel
+from jaxopt_lectures.fitting.termination import is_at_minimum, is_solved_to_rounding
+from jaxopt_lectures.linalg.products import dot, norm, or_one
+from jaxopt_lectures.linalg.sparse.matrix import (
+    SparseMatrix,
+    adjoint_times,
+    column_norms,
+    rescaled,
+    times,
+)
+from jaxopt_lectures.linalg.sparse.normal import NormalEquations
+from jaxopt_lectures.pytrees.records import Scalar
+
+_SLACK = 1.25  # A step may exceed the radius by this factor.
+_MOST_FACTORISATIONS = 10  # In the search for λ.
+
+
+@dataclasses.dataclass(frozen=True)
+class SparseModel(LinearModel):
+    """The model ½‖r + Jp‖², and its minimum `newton`."""
+
+    jacobian: SparseMatrix
+    residuals: jax.Array
+    newton: jax.Array
+
+    @classmethod
+    def of(
+        cls, linear: Linearisation, x: jax.Array, binding: jax.Array | None, eps: float
+    ) -> "SparseModel":
+        jacobian, residuals = (
+            rescaled(linear.columns.T, None, None if binding is None else ~binding),
+            linear.residuals,
+        )
+        norms, newton = column_norms(jacobian), NormalEquations(jacobian).solve(0.0, -residuals)
+        change = times(jacobian, newton)
+        left = adjoint_times(jacobian, residuals + change)
+        is_converged = is_solved_to_rounding(left, norms, linear.residual_norm, eps)
+        is_converged &= is_at_minimum(change, newton, norms, x, linear.residual_norm, eps)
+        return cls(norms, jnp.array(False), is_converged, jacobian, residuals, newton)
+
+    def rise(self, step: jax.Array) -> jax.Array:
+        change = times(self.jacobian, step)
+        return dot(change, self.residuals + change / 2)
+
+    def step(self, units: jax.Array, radius: Scalar) -> jax.Array:
+        """By Newton's method on 1/‖Dp‖ as a function of λ, which rises to its root (Moré, 1978)."""
+        units = or_one(units)
+
+        def raise_damping(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            count, damping, step = carry
+            length = norm(units * step)
+            direction = units * (units * step / length)
+            slope = dot(
+                direction, NormalEquations(self.jacobian, damping * units**2).solve(direction)
+            )
+            damping = jnp.fmax(
+                damping + (length / radius - 1) / slope, 2 * damping + jnp.finfo(step.dtype).eps
+            )
+            return (
+                count + 1,
+                damping,
+                NormalEquations(self.jacobian, damping * units**2).solve(0.0, -self.residuals),
+            )
+
+        def is_too_long(carry: tuple[Any, ...]) -> jax.Array:
+            return (carry[0] < _MOST_FACTORISATIONS) & ~(norm(units * carry[2]) <= _SLACK * radius)
+
+        start = jnp.int32(0), jnp.zeros((), self.newton.dtype), self.newton
+        step = lax.while_loop(is_too_long, raise_damping, start)[2]
+        return step / jnp.maximum(norm(units * step) / (_SLACK * radius), 1)

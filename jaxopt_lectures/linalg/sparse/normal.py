@@ -1,0 +1,61 @@
+"""The damped normal equations of a sparse matrix, without forming JᵀJ: Björck (1996), 2.5.3."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_lectures.linalg.products import or_one
+from jaxopt_lectures.linalg.sparse.fill import check_factor_fits
+from jaxopt_lectures.linalg.sparse.ldl import inverse_diagonal, solver_for
+from jaxopt_lectures.linalg.sparse.matrix import Pattern, SparseMatrix, column_norms, rescaled
+from jaxopt_lectures.pytrees.host import on_host
+
+_SHIFT = 1e-14  # Beside columns of length one, it is just above the rounding of the host's float64.
+
+
+@functools.lru_cache(maxsize=4)
+def _augmented(pattern: Pattern) -> Pattern:
+    (count, size), nodes = pattern.shape, np.arange(sum(pattern.shape))
+    found = Pattern(
+        (len(nodes),) * 2, np.r_[nodes, pattern.columns], np.r_[nodes, size + pattern.rows]
+    )
+    check_factor_fits(
+        found, f"{size:,} variables, {count:,} residuals and {len(pattern.rows):,} non-zeros"
+    )
+    return found
+
+
+class NormalEquations:
+    """As [D Jᵀ; J −I], for the diagonal `damping` D. A column of zeros gets the answer zero."""
+
+    def __init__(self, jacobian: SparseMatrix, damping: jax.Array | float = 0.0) -> None:
+        norms = column_norms(jacobian)
+        self._units, ones = (
+            jnp.where(norms > 0, 1 / or_one(norms), 0),
+            jnp.ones(len(jacobian), norms.dtype),
+        )
+        diagonal = jnp.where(norms > 0, damping * self._units * self._units, 1)
+        values = jnp.concatenate([diagonal, -ones, rescaled(jacobian, None, self._units).values])
+        self._upper = SparseMatrix(values, _augmented(jacobian.pattern))
+        self._shifts = jnp.concatenate([jnp.full_like(norms, _SHIFT), 0 * ones])
+
+    def solve(self, gradient: jax.Array | float, residuals: jax.Array | float = 0.0) -> jax.Array:
+        """(JᵀJ + D)⁻¹(`gradient` + Jᵀ`residuals`)."""
+        size = len(self._units)
+        rhs = jnp.concatenate([self._units * gradient, self._shifts[size:] + residuals])
+        return self._units * solver_for(self._upper, self._shifts)(rhs)[:size]
+
+    def inverse_diagonal(self) -> jax.Array:
+        """That of (JᵀJ + D)⁻¹. An entry that grows as the shift shrinks is infinite."""
+        pattern, size = self._upper.pattern, len(self._units)
+
+        def of(values: np.ndarray, shifts: np.ndarray) -> np.ndarray:
+            near, far = (inverse_diagonal(pattern, values, k * shifts)[:size] for k in (10, 100))
+            return np.where(near > 2 * far, np.inf, near + (near - far) / 9)
+
+        found = on_host(
+            of, jax.ShapeDtypeStruct((size,), self._units.dtype), self._upper.values, self._shifts
+        )
+        return jnp.where(self._units > 0, found * self._units * self._units, jnp.inf)

@@ -1,0 +1,115 @@
+"""Programs with sparse matrices."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+from jax.experimental.sparse import BCOO
+from scipy import optimize
+
+import jaxopt_lectures as jl
+from benchmarks.program_sets import listed
+from jaxopt_lectures import Status
+from jaxopt_lectures.linalg.sparse import fill
+from jaxopt_lectures.linalg.sparse.matrix import Pattern
+from tests.helpers import assert_close, assert_solved
+
+
+def differences(size):
+    return scipy.sparse.diags_array([1.0, -1], offsets=[0, 1], shape=(size - 1, size))
+
+
+def isotonic(y, G=None, h=None):
+    size = jax.tree.leaves(y)[0].shape[-1]
+    G, h = differences(size) if G is None else G, np.zeros(size - 1) if h is None else h
+    return jl.QuadraticProgram(
+        scipy.sparse.eye_array(size), jax.tree.map(lambda a: -a, y), G=G, h=h
+    )
+
+
+def rising(*shape):
+    return np.linspace(0, 9, shape[-1]) + np.random.default_rng(0).normal(size=shape)
+
+
+def test_thirty_thousand_variables():
+    assert_solved(jl.solve(isotonic(y := rising(30_000))), optimize.isotonic_regression(y).x, 1e-5)
+
+
+def test_a_batch_that_shares_a_pattern_with_a_bad_member_in_float32():
+    y = rising(3, 200) * np.array([[1], [np.nan], [1]])
+    with jax.enable_x64(False):
+        found = jl.solve_batch(
+            isotonic(jl.each(y), jl.each([k * differences(200) for k in (1, 2, 3)]))
+        )
+    assert found.status.tolist() == [Status.CONVERGED, Status.NOT_FINITE, Status.CONVERGED]
+    assert_close(found.x[2], optimize.isotonic_regression(y[2]).x, 1e-3)
+
+
+def test_derivatives_by_the_stored_values_are_the_dense_ones():
+    y, G = rising(140), BCOO.from_scipy_sparse(differences(140))
+
+    def loss(values, y, convert):
+        program = isotonic(y, convert(BCOO((values, G.indices), shape=G.shape)))
+        if convert is BCOO.todense:
+            program = dataclasses.replace(program, P=np.eye(140))
+        assert program._suits_sparse_algebra == (convert is not BCOO.todense)
+        found = jl.solve(program)
+        return jnp.sum(jnp.sin(found.x)) + found.value + jnp.sum(found.multipliers.ineq)
+
+    gradient = jax.jit(jax.grad(loss, (0, 1)), static_argnums=2)
+    assert_close(gradient(G.data, y, lambda same: same), gradient(G.data, y, BCOO.todense))
+
+
+def test_a_small_program_runs_as_a_kernel_and_its_fields_read_as_arrays():
+    program, dense = isotonic(rising(6)), differences(6).toarray()
+    assert jl.explain(program).engine == "kernel" or jax.default_backend() != "cpu"
+    assert "Python" in jl.explain(program, solver=jl.InteriorPoint(linear_solver="sparse")).reason
+    G, x = program.G, np.arange(6.0)
+    for read in (
+        np.asarray,
+        jnp.asarray,
+        np.abs,
+        lambda G: G @ x,
+        lambda G: x[1:] @ G,
+        lambda G: G.T @ G,
+        lambda G: 2 * G[1:3, ::2] - G.sum(),
+        lambda G: np.vstack([G, -G]),
+        lambda G: G == 1,
+        lambda G: scipy.sparse.csr_array(G).toarray(),
+        lambda G: G.copy().tolist(),
+        list,
+    ):
+        np.testing.assert_array_equal(read(G), read(dense))
+    assert max(map(np.size, jax.tree.leaves(program))) == G.nnz == 10
+
+
+def test_what_is_not_convex_or_would_not_fit_is_refused():
+    P = scipy.sparse.diags_array([1.0, 1.9, 1], offsets=[-1, 0, 1], shape=(500, 500))
+    with pytest.raises(ValueError, match="non-convex"):
+        jl.solve(jl.QuadraticProgram(P, np.ones(500)))
+    with pytest.raises(ValueError, match="20,000 variables and 19,999 rows"):
+        jl.solve(isotonic(rising(20_000)), solver=jl.InteriorPoint(linear_solver="dense"))
+    A = scipy.sparse.random_array((100_000, 120_000), density=8e-5, rng=0)
+    with pytest.raises(
+        ValueError, match="120,000 variables, 100,000 rows of constraints and 960,000"
+    ):
+        jl.solve(jl.LinearProgram(np.ones(120_000), A, np.ones(100_000)))
+
+
+def test_a_large_grid_and_a_large_tree_fit():
+    line, nodes = differences(900).T @ differences(900), np.arange(1, 300_000)
+    for pattern in (
+        Pattern.of(scipy.sparse.kronsum(line, line)),
+        Pattern((300_000,) * 2, nodes // 2, nodes),
+    ):
+        assert fill.factor_entries(pattern) <= fill.MOST_ENTRIES
+
+
+@pytest.mark.sampled(9)
+@pytest.mark.parametrize("problem", listed("large"), ids=lambda problem: problem.name)
+def test_a_large_public_problem(problem):
+    found = jl.solve(jl.read_problem(problem.path))
+    assert found.success and problem.agrees(float(found.value))
