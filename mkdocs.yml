@@ -22,6 +22,7 @@ nav:
       - inference.md
       - constraints.md
       - programs.md
+      - sparse.md
       - em.md
       - evolution.md
       - long-runs.md

@@ -10,6 +10,7 @@ import warnings
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 from jax.flatten_util import ravel_pytree
@@ -30,7 +31,11 @@ def run(equations: Any, start: np.ndarray, method: str | None) -> tuple[bool, bo
         with warnings.catch_warnings(action="ignore"):
             found = scipy.optimize.root(fun, start, jac=jac, method=method, tol=1e-10)
         evaluations = found.nfev
-    return bool(np.abs(equations(found.x)).max() <= 1e-8), bool(found.success), evaluations
+    return (
+        bool(np.abs(equations(jnp.asarray(found.x))).max() <= 1e-8),
+        bool(found.success),
+        evaluations,
+    )
 
 
 def main() -> None:

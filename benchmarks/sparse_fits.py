@@ -97,7 +97,7 @@ def row(make: Callable[[int], Job]) -> list[str]:
         make.__name__,
         f"{seconds:.2f} s, cost {peers[0].cost:.8g}",
         f"{time:.3f} s, cost {result.value:.8g}",
-        f"{seconds / time:.0f}×",
+        f"{seconds / time:.3g}×",
         f"{jl.Status(int(result.status)).name} in {result.num_steps}",
         f"{first:.1f} s",
         f"{slower:.1f}, {found['large'][1].num_steps} steps",

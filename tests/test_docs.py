@@ -14,7 +14,7 @@ PAGES = {
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
 }
-SLOW = ("tour.md", "evolution.md", "em.md")
+SLOW = ("sparse.md", "tour.md", "evolution.md", "em.md")
 
 
 @pytest.mark.parametrize(

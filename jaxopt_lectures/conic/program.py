@@ -216,7 +216,7 @@ class ConicProgram(Problem):
             P=None
             if P is None
             else symmetric_part(
-                convert(jax.tree.map(lambda a: self._sign * a.astype(dtype), P), dtype)
+                convert(jax.tree.map(lambda a: self._sign * jnp.asarray(a, dtype), P), dtype)
             ),
             q=self._sign * jnp.asarray(self._field(self._linear_name), dtype),
             C=ConstraintMatrix(side_by_side(columns), diagonals),

@@ -40,7 +40,10 @@ class SparseModel(LinearModel):
             rescaled(linear.columns.T, None, None if binding is None else ~binding),
             linear.residuals,
         )
-        norms, newton = column_norms(jacobian), NormalEquations(jacobian).solve(0.0, -residuals)
+        norms, normal = column_norms(jacobian), NormalEquations(jacobian)
+        # Where J lacks full rank, the rounding of r would move x far along its null space. A second
+        # solve, for only the part of r that can be removed, has far less rounding.
+        newton = normal.solve(0.0, times(jacobian, normal.solve(0.0, -residuals)))
         change = times(jacobian, newton)
         left = adjoint_times(jacobian, residuals + change)
         is_converged = is_solved_to_rounding(left, norms, linear.residual_norm, eps)

@@ -105,7 +105,7 @@ class FlatProblem:
         )
 
     def residual_pattern(self, x: jax.Array) -> Pattern:
-        """That of the Jacobian of a `LeastSquares`'s residuals, and then of its Gaussian priors'."""
+        """That of the Jacobian of the residuals, and then of those of Gaussian priors."""
         problem: Any = self.problem
         if not hasattr(problem, "sparsity"):
             raise ValueError('`linear_solver="sparse"` needs a `LeastSquares`, not a `CurveFit`.')

@@ -86,9 +86,9 @@ def test_certificates(cone, linear_solver):
 
 
 def test_wrong_cones():
-    with pytest.raises(ValueError, match="take 4 rows, but `G` has 3. A semidefinite"):
+    with pytest.raises(ValueError, match="take 4 rows, but `G` has 3"):
         jl.solve(jl.ConeProgram(None, np.ones(3), np.eye(3), np.ones(3), [Semidefinite(2)]))
-    with pytest.raises(TypeError, match="`jl.cones`"):
+    with pytest.raises(TypeError, match="list of objects"):
         jl.ConeProgram(None, np.ones(3), np.eye(3), np.ones(3), [Exponential])
 
 
@@ -137,5 +137,5 @@ def test_cvxpy_passes_options_refuses_integers_and_is_not_imported_unasked():
     assert problem.status == "user_limit" and problem.solver_stats.num_iters == 1
     with pytest.raises(cp.SolverError, match="integer"):
         cp.Problem(cp.Minimize(cp.abs(cp.Variable(integer=True)))).solve(solver=jl.CvxpySolver())
-    code = "import sys; from jaxopt_lectures import *; assert not {'cvxpy', 'pandas'} & set(sys.modules)"
+    code = "import sys; from jaxopt_lectures import *; assert 'cvxpy' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

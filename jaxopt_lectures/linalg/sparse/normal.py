@@ -12,7 +12,7 @@ from jaxopt_lectures.linalg.sparse.ldl import inverse_diagonal, solver_for
 from jaxopt_lectures.linalg.sparse.matrix import Pattern, SparseMatrix, column_norms, rescaled
 from jaxopt_lectures.pytrees.host import on_host
 
-_SHIFT = 1e-14  # Beside columns of length one, it is just above the rounding of the host's float64.
+_SHIFT = 1e-14  # Times the root of the entries in a column: just above the host's rounding there.
 
 
 @functools.lru_cache(maxsize=4)
@@ -39,7 +39,8 @@ class NormalEquations:
         diagonal = jnp.where(norms > 0, damping * self._units * self._units, 1)
         values = jnp.concatenate([diagonal, -ones, rescaled(jacobian, None, self._units).values])
         self._upper = SparseMatrix(values, _augmented(jacobian.pattern))
-        self._shifts = jnp.concatenate([jnp.full_like(norms, _SHIFT), 0 * ones])
+        shifts = _SHIFT * np.sqrt(1 + np.bincount(jacobian.pattern.columns, minlength=len(norms)))
+        self._shifts = jnp.concatenate([shifts.astype(norms.dtype), 0 * ones])
 
     def solve(self, gradient: jax.Array | float, residuals: jax.Array | float = 0.0) -> jax.Array:
         """(JᵀJ + D)⁻¹(`gradient` + Jᵀ`residuals`)."""

@@ -23,7 +23,8 @@ from jaxopt_lectures.tracing.quirks import bind, open_jaxpr
 Flags = Any  # A SciPy matrix of booleans; or None for an array with no derivative.
 
 _MOST_ENTRIES = 2**27
-_ENTRYWISE = """abs acos acosh add add_any asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt clamp
+_ENTRYWISE = """abs acos acosh add add_any asin asinh atan atan2 atanh bessel_i0e bessel_i1e
+    cbrt clamp
     complex conj convert_element_type copy cos cosh digamma div erf erf_inv erfc exp exp2 expm1
     igamma igammac imag integer_pow lgamma log log1p logistic max min mul neg pow real
     reduce_precision rem rsqrt select_n sin sinh sqrt square sub tan tanh"""
