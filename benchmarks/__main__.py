@@ -7,6 +7,7 @@ import sys
 NEEDS = {
     "multistart": ["optimistix"],
     "scale": [],
+    "first_calls": [],
     "large_problem": ["optimistix"],
     "batch_fit": ["optimistix"],
     "laboratory": ["iminuit"],

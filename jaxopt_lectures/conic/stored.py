@@ -103,9 +103,8 @@ def _of_bcoo(name: str, matrix: BCOO, is_batch: bool) -> Any:
         indices = np.asarray(matrix.indices).reshape(-1, matrix.nse, 2)
         if np.all(indices == indices[0]):
             kept = np.flatnonzero(np.all(indices[0] < matrix.shape[-2:], axis=1))  # Not padding.
-            return SparseMatrix.assembled(
-                matrix.shape[-2:], *indices[0, kept].T, matrix.data[..., kept]
-            )
+            rows, columns = indices[0, kept].T
+            return SparseMatrix.assembled(matrix.shape[-2:], rows, columns, matrix.data[..., kept])
     if math.prod(matrix.shape) > MOST_NUMBERS / 16:
         raise ValueError(
             f"The pattern of `{name}` must be known, and the same for a whole batch. Build the "

@@ -34,7 +34,7 @@ from jaxopt_lectures.pytrees.trees import bytes_in, from_bits, key_type
 # Without a callback a batch goes in sub-batches: of at most so many solves for each core, or on an
 # accelerator 16 times that, and with states of at most so many bytes.
 _SUB_BATCH_SOLVES, _SUB_BATCH_BYTES = 4096, 2**26
-_QUICK_SUB_BATCH = 600  # After a sub-batch of fewer milliseconds, the next goes in one segment.
+_QUICK_SUB_BATCH = 600  # After a sub-batch of fewer milliseconds, the next goes at once.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,7 +140,7 @@ def _in_segments(
     saved = manager.resume(batch, plan is not None, observer.is_shared) if manager else None
     ended: list[Result] = [] if saved is None or saved.ended is None else [saved.ended]
     first, last_call = 0 if saved is None else saved.first, -1
-    length = 1
+    length, is_quick = 1, False
     while first < size:
         began = observer.now()
         count = saved.count if saved else min(_sub_batch_size(batch, observer, plan), size - first)
@@ -149,6 +149,10 @@ def _in_segments(
             plan and replace(plan, size=count),
             engine,
         )
+        if is_quick and first + count < size and observer.every is None:
+            ended.append(_at_once(sub_batch, observer, manager, first, ended))
+            first, is_quick = first + count, observer.since(began) < _QUICK_SUB_BATCH
+            continue
         progress = saved.progress if saved else sub_batch.begin()
         origin = saved.origin if saved else progress.state.x
         in_sub_batch = replace(observer, others=(first, size - first - count))
@@ -167,6 +171,29 @@ def _in_segments(
             manager.save(snapshot())
         ended.append(sub_batch.report(progress))
     return _joined(ended)
+
+
+def _at_once(
+    sub_batch: SubBatch,
+    observer: Observer,
+    manager: CheckpointManager | None,
+    first: int,
+    ended: list[Result],
+) -> Result:
+    """Short solves run as in a batch that nobody watches, which moves no states."""
+    assert sub_batch.plan is not None
+    count = sub_batch.plan.size
+
+    def at_its_start() -> Snapshot:
+        progress = sub_batch.begin()
+        return _snapshot(first, count, ended, progress, progress.state.x)
+
+    if manager is not None and manager.is_overdue():
+        manager.save_if_cheap(at_its_start)
+    found = run_batch(Batch.of(sub_batch.task), replace(sub_batch.plan, engine=sub_batch.engine))
+    if observer.bar is not None:
+        observer.bar.show(first + count, f"step {np.max(np.asarray(found.num_steps))}")
+    return found
 
 
 def _snapshot(first: int, count: int, ended: list[Result], *rest: Any) -> Snapshot:

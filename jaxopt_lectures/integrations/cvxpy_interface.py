@@ -68,7 +68,8 @@ class ConicInterface(ConicSolver):
         return result, time.perf_counter() - begin
 
     def invert(self, solution: Any, inverse_data: Any) -> Solution:
-        (result, seconds), duals = solution, {}
+        result, seconds = solution
+        duals: dict[int, Any] = {}
         status = _STATUSES.get(Status(result.status).name, settings.SOLVER_ERROR)
         if result.status == Status.STALLED and result.optimality < _INACCURATE:
             status = settings.OPTIMAL_INACCURATE

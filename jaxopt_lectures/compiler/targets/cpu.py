@@ -199,7 +199,7 @@ class CpuKernel:
                 is_optimised = self._target.is_optimised
                 machine = self._target.processor.machine(2 if is_optimised else 0, jit=True)
                 in_full = self._target.vectorises_loops and is_optimised
-                engine = llvm.load(self._text, machine, in_full)
+                engine = llvm.load(self._text, machine, in_full, self.digest)
                 self._engine, self._entry = engine, int(engine.get_function_address("run"))
             return self._entry
 

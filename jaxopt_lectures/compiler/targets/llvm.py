@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+from jaxopt_lectures.compiler.targets.cache import cached
+
 
 @functools.cache
 def binding() -> Any:
@@ -45,8 +47,20 @@ def _after_passes(text: str, machine: Any, in_full: bool, with_slp: bool) -> Any
     return module
 
 
-def load(text: str, machine: Any, in_full: bool) -> Any:
-    """The module as machine code in this process, which lasts as long as what is returned."""
-    engine = binding().create_mcjit_compiler(optimised(text, machine, in_full), machine)
+def load(text: str, machine: Any, in_full: bool, key: bytes = b"") -> Any:
+    """The module as machine code in this process, which lasts as long as what is returned.
+
+    With a `key` that covers these arguments, the code may come from the persistent cache.
+    """
+    llvm = binding()
+
+    def compile_code() -> bytes:
+        return machine.emit_object(optimised(text, machine, in_full))
+
+    code = (
+        cached(key + str(llvm.llvm_version_info).encode(), compile_code) if key else compile_code()
+    )
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine

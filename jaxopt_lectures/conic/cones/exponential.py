@@ -98,7 +98,7 @@ class ExponentialPair(ConePair):
     @classmethod
     def at(cls, s: jax.Array, z: jax.Array) -> Self:
         root, inverse = _to_local(s)
-        centre, local = _LOCAL_CENTRE.astype(s.dtype), _times(inverse.swapaxes(0, 1), z)
+        centre, local = jnp.asarray(_LOCAL_CENTRE, s.dtype), _times(inverse.swapaxes(0, 1), z)
         mu = _dot(centre, local) / 3
         ds, dz = centre - mu * _times(root, _shadow(z)), local - mu * centre
         ds -= centre * _dot(ds, local) / (3 * mu)  # Only rounding.

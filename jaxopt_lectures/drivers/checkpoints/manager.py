@@ -23,6 +23,7 @@ from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.pytrees.trees import from_bits, key_type, leaf_names, shape_of_bits
 
 _SHARE = 1 / 20  # Of the time, that saving may take.
+_PERIOD = 1.0  # Seconds.
 _PROBED = 8  # Solves of a batch.
 _ROUNDING = 256  # So many ε may separate two machines' values of one function.
 
@@ -45,7 +46,7 @@ class CheckpointManager:
             raise TypeError(f"`checkpoint` must be the path of a folder, got {folder!r}.")
         self._folder, self._call = pathlib.Path(folder), call
         self._began, self._spent, self._cost = time.monotonic(), 0.0, 0.0
-        self._lock = contextlib.ExitStack()
+        self._lock, self._saved_at = contextlib.ExitStack(), self._began
 
     def close(self) -> None:
         """Let another run use the folder."""
@@ -164,6 +165,9 @@ class CheckpointManager:
         origin, x = jax.tree.map(lambda leaf: to_host(leaf)[row], points)
         return task, origin, x
 
+    def is_overdue(self) -> bool:
+        return as_on_first_host(time.monotonic() - self._saved_at > _PERIOD, self._is_shared)
+
     def save_if_cheap(self, snapshot: Callable[[], Snapshot]) -> None:
         is_cheap = self._spent + self._cost <= _SHARE * (time.monotonic() - self._began)
         if as_on_first_host(is_cheap, self._is_shared):
@@ -181,7 +185,7 @@ class CheckpointManager:
         if not (self._is_shared and jax.process_index()):
             archive.write(self._folder, header, arrays)
         self._cost = float(as_on_first_host(time.monotonic() - begin, self._is_shared))
-        self._spent += self._cost
+        self._spent, self._saved_at = self._spent + self._cost, time.monotonic()
 
 
 @jax.jit

@@ -77,7 +77,8 @@ class Factorisation:
             return np.full(rhs.shape, np.nan)
         solution = self.ldl.solve(rhs)
         residual = rhs - self._whole @ solution
-        goal, size, earlier = _GOAL**2 * _dot(rhs, rhs), _dot(residual, residual), []
+        goal, size = _GOAL**2 * _dot(rhs, rhs), _dot(residual, residual)
+        earlier: list[tuple[np.ndarray, np.ndarray, float]] = []
         while size > goal and len(earlier) < _MOST_CORRECTIONS:
             direction = self.ldl.solve(residual)
             image = self._whole @ direction
