@@ -85,6 +85,16 @@ def test_certificates(cone, linear_solver):
     assert found.x[1] @ height > 0
 
 
+def test_a_large_exponential_is_no_certificate():
+    x = cp.Variable(8)
+    for problem, value in [
+        (cp.Problem(cp.Minimize(cp.sum(cp.exp(x))), [x >= 30]), 8 * np.exp(30)),
+        (cp.Problem(cp.Maximize(cp.sum(cp.entr(x) + 30 * x))), 8 * np.exp(29)),
+        (cp.Problem(cp.Minimize(cp.sum(cp.exp(x))), [cp.sum(x) <= 3, x >= 1]), np.inf),
+    ]:
+        assert problem.solve(solver=jl.CvxpySolver()) == pytest.approx(value, 1e-6)
+
+
 def test_wrong_cones():
     with pytest.raises(ValueError, match="take 4 rows, but `G` has 3"):
         jl.solve(jl.ConeProgram(None, np.ones(3), np.eye(3), np.ones(3), [Semidefinite(2)]))

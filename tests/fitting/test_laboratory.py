@@ -43,6 +43,12 @@ def by_lmfit(y, fixed=(), start=GUESS):
     )
 
 
+def test_a_fixed_parameter_may_differ_between_fits():
+    offsets, start = np.array([0.4, 0.6]), GUESS | {"offset": jl.each([0.4, 0.6])}
+    fit = jl.curve_fit(decay, T, jl.each(noisy(2)), start, fixed=["offset"])
+    assert fit.success.all() and np.array_equal(fit.x["offset"], offsets)
+
+
 @pytest.mark.parametrize("fixed", [(), ("offset",)])
 def test_values_errors_and_statistics_are_those_of_lmfit(fixed):
     y, start = noisy(), GUESS | {"offset": 0.4}

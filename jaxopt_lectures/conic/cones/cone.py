@@ -97,6 +97,10 @@ class Cone(abc.ABC):
         """These row norms, evened out so that dividing by their roots keeps the cone as it is."""
         return norms
 
+    def magnified(self, error: jax.Array, v: jax.Array, is_dual: bool) -> jax.Array:
+        """The `error` of a certificate `v`, times how far beyond the data a solution may lie."""
+        return error
+
 
 @dataclasses.dataclass(frozen=True)
 class Face:

@@ -215,6 +215,13 @@ class ExponentialCone(Cone):
         )
         return jnp.max(jnp.fmin(jnp.fmin(by_x, by_z), jnp.maximum(jnp.abs(y), jnp.maximum(x, -z))))
 
+    def magnified(self, error: jax.Array, v: jax.Array, is_dual: bool) -> jax.Array:
+        """The exponential of a modest number is not modest, and no scaling of the data shows it.
+        A triple adds no more than its own size, since the certificate could leave it out."""
+        x, y, z = triples = _triples(v)
+        exponentials = (-x if is_dual else y) / z
+        return jnp.maximum(error, jnp.max(jnp.fmin(error * exponentials, norm(triples, 0))))
+
     def face(self, s: jax.Array, z: jax.Array) -> Face:
         s, z = _triples(s), _triples(z)
         s_size, z_size = norm(s, 0), norm(z, 0)

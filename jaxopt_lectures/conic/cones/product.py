@@ -65,6 +65,9 @@ class ProductCone:
     def pooled(self, norms: jax.Array) -> jax.Array:
         return jnp.concatenate([cone.pooled(own) for cone, own in self.zip(self.cones, norms)])
 
+    def magnified(self, error: jax.Array, v: jax.Array, is_dual: bool) -> jax.Array:
+        return _largest(c.magnified(error, own, is_dual) for c, own in self.zip(self.cones, v))
+
     def unscaled(self, pairs: ConePairs) -> tuple[jax.Array, jax.Array]:
         return _joined(pair.unscaled() for pair in pairs)
 

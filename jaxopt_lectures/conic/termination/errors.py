@@ -120,7 +120,8 @@ def _extent(form: StandardForm, point: Candidate) -> jax.Array:
 
 def farkas_error(form: StandardForm, z: jax.Array) -> jax.Array:
     """Cᵀz = 0 with bᵀz < 0 proves that no x is feasible. An error ε, that none is within 1/ε."""
-    return _relative(max_norm(form.C.adjoint(z)), form.b, z)
+    error = max_norm(form.C.adjoint(z))
+    return _relative(error, form.cones.magnified(error, z, is_dual=True), form.b, z)
 
 
 def ray_error(form: StandardForm, x: jax.Array, s: jax.Array) -> jax.Array:
@@ -131,10 +132,15 @@ def ray_error(form: StandardForm, x: jax.Array, s: jax.Array) -> jax.Array:
     if form.P is not None:  # Row by row: a slight curvature is a curvature.
         sizes = largest(form.P, 0)
         error = jnp.maximum(error, max_norm(form.curvature(x) / jnp.where(sizes > 0, sizes, 1)))
-    return _relative(error, form.q, x)
+    return _relative(error, form.cones.magnified(error, s, is_dual=False), form.q, x)
 
 
-def _relative(error: jax.Array, costs: jax.Array, direction: jax.Array) -> jax.Array:
-    terms = costs * direction
-    gain = -jnp.sum(terms + _MARGIN * jnp.finfo(error.dtype).eps * jnp.abs(terms))
-    return jnp.where(gain > 0, error / jnp.minimum(gain, max_norm(direction)), jnp.inf)
+def _relative(
+    error: jax.Array, magnified: jax.Array, costs: jax.Array, direction: jax.Array
+) -> jax.Array:
+    terms, eps = costs * direction, eps_of(error)
+    gain = -jnp.sum(terms + _MARGIN * eps * jnp.abs(terms))
+    size = jnp.minimum(gain, max_norm(direction))
+    # An error that is only rounding counts once the search for a far solution is stuck.
+    at_most = jnp.where(error <= _MARGIN * eps * size, tolerances.ACCEPTABLE_ERROR(eps), jnp.inf)
+    return jnp.where(gain > 0, jnp.minimum(magnified / size, at_most), jnp.inf)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lectures.core.batch import Batch
-from jaxopt_lectures.core.each import Each, one_solve
+from jaxopt_lectures.core.each import Each, one_solve, varying
 from jaxopt_lectures.core.flat import start_shapes
 from jaxopt_lectures.problems.bounds import Bounds, spread_over
 from jaxopt_lectures.problems.prefix import per_leaf
@@ -60,8 +60,7 @@ def holding_fixed(
     """The bounds and the transform with which those entries of `x0` stay. Any may hold `each`."""
     shapes = start_shapes(one_solve(x0))
     likes, structure = jax.tree.flatten(shapes)
-    is_batch = isinstance(x0, Each)
-    starts = jax.tree.leaves(x0)
+    starts, varies = jax.tree.leaves(x0), varying(x0)
     sides = [list(pair) for pair in (bounds or Bounds()).per_leaf(shapes)]
     transforms = per_leaf("transform", transform, shapes, Transform)
     for place, flags in enumerate(_flags(fixed, shapes)):
@@ -70,7 +69,7 @@ def holding_fixed(
                 None if isinstance(s, float) and np.isinf(s) else s for s in sides[place]
             ]
             continue
-        start = Each(starts[place]) if is_batch else starts[place]
+        start = Each(starts[place]) if varies[place] else starts[place]
         sides[place] = [_held(flags, start, side, likes[place]) for side in sides[place]]
         if not is_traced(flags) and all(map(np.all, jax.tree.leaves(flags))):
             transforms[place] = None
