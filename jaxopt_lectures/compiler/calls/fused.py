@@ -11,18 +11,20 @@ from jaxopt_lectures.compiler.calls import primitive
 from jaxopt_lectures.compiler.footprint import footprint
 from jaxopt_lectures.compiler.kernels import Request
 
-# Under `vmap` the rows go one by one, since each may take branches of its own.
-_ONE_BY_ONE = Request(is_forced=True, lanes=1)
 _LARGE = 4096  # Entries of an array.
 
 
-def fused(function: Callable[..., Any], for_derivatives: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, as one kernel on a CPU. It must close over no traced value."""
+def fused(
+    function: Callable[..., Any], for_derivatives: Callable[..., Any], lanes: int = 1
+) -> Callable[..., Any]:
+    """`function`, as one kernel on a CPU. It must close over no traced value. Under `vmap`, at
+    most `lanes` rows go side by side; one suits rows that take branches of their own."""
+    request = Request(is_forced=True, lanes=lanes)
 
     def as_kernel(*operands: Any) -> Any:
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*operands)
         leaves = jax.tree.leaves(operands)
-        found = primitive.call(closed, leaves, [False] * len(leaves), _ONE_BY_ONE)
+        found = primitive.call(closed, leaves, [False] * len(leaves), request)
         return jax.tree.unflatten(jax.tree.structure(shapes), found)
 
     @jax.custom_jvp

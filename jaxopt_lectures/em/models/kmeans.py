@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxopt_lectures.compiler.calls.fused import fused
 from jaxopt_lectures.core.options import store_count, store_number
 from jaxopt_lectures.core.problem import BatchSizes
 from jaxopt_lectures.core.rows import streamed_if_large
@@ -22,6 +23,8 @@ from jaxopt_lectures.pytrees.records import Scalar, spec
 from jaxopt_lectures.pytrees.trees import constant, when
 
 _WRITTEN_OUT = 8  # Beyond this dimension the distances come from a matrix product.
+# With so many points, and means of so few entries in all, a kernel gives each point a lane.
+_MANY_POINTS, _FEW_ENTRIES = 4096, 8192
 
 
 @spec
@@ -162,14 +165,27 @@ def _squared_distances(points: jax.Array, means: jax.Array) -> jax.Array:
 
 def _nearest(points: jax.Array, means: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each point's nearest mean, and its offset from it."""
-    distances = _squared_distances(*constant((points, means)))
+    labels = _labels(*constant((points, means)))
+    return labels, points - means.at[labels].get(mode="promise_in_bounds")
+
+
+def _label(point: jax.Array, means: jax.Array) -> jax.Array:
+    return jnp.argmin(jnp.sum((means - point) ** 2, axis=1)).astype(jnp.int32)
+
+
+def _labels(points: jax.Array, means: jax.Array) -> jax.Array:
+    if (
+        jax.default_backend() == "cpu"
+        and len(points) >= _MANY_POINTS
+        and means.size <= _FEW_ENTRIES
+    ):
+        return jax.vmap(fused(_label, _label, lanes=32), (0, None))(points, means)
+    distances = _squared_distances(points, means)
     # Positive floats are ordered like their bits. With the index in the last few of these, a
     # minimum of integers does the work of `argmin`, which XLA does not vectorise.
     bits = lax.bitcast_convert_type(distances, f"int{8 * distances.itemsize}")
     mask = (1 << (len(means) - 1).bit_length()) - 1
     if mask * jnp.finfo(means.dtype).eps > 1e-5:  # That would cost too many digits.
-        labels = jnp.argmin(distances, axis=1).astype(jnp.int32)
-    else:
-        tagged = (bits & ~mask) | jnp.arange(len(means), dtype=bits.dtype)
-        labels = (jnp.min(tagged, axis=1) & mask).astype(jnp.int32)
-    return labels, points - means.at[labels].get(mode="promise_in_bounds")
+        return jnp.argmin(distances, axis=1).astype(jnp.int32)
+    tagged = (bits & ~mask) | jnp.arange(len(means), dtype=bits.dtype)
+    return (jnp.min(tagged, axis=1) & mask).astype(jnp.int32)

@@ -78,7 +78,8 @@ def search(
     while done < generations and not exact:
         turn, state = next(turns), _fresh(solver, jax.random.fold_in(key, done))
         while done < generations and exact < _AFTER_EXACT and int(state.status) == Status.RUNNING:
-            state, fronts[turn] = _generation(solver, state, fronts[turn], X, targets[turn])
+            generation = _compiled_generation(jax.default_backend())
+            state, fronts[turn] = generation(solver, state, fronts[turn], X, targets[turn])
             done += 1
             exact += np.min(np.asarray(fronts[turn].errors)) < exact_error(X.dtype)
     return jax.device_get(fronts), done
@@ -89,7 +90,13 @@ def _fresh(solver: GeneticAlgorithm, key: jax.Array) -> GeneticState:
     return solver.init(_OUTSIDE, None, key)
 
 
-@jax.jit
+@functools.cache
+def _compiled_generation(backend: str) -> Any:
+    """On a CPU, LLVM's full effort takes a third longer, for a generation that is no faster."""
+    options = {"xla_backend_optimization_level": 1} if backend == "cpu" else None
+    return jax.jit(_generation, compiler_options=options)
+
+
 def _generation(
     solver: GeneticAlgorithm,
     state: GeneticState,
