@@ -6,6 +6,7 @@ In the uneven workload the function's coefficient is 1, but 1e5 in one solve of 
 import argparse
 import functools
 import multiprocessing
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -20,6 +21,7 @@ from benchmarks import harness
 
 PEER = "Optimistix, `jit(vmap(...))`"
 OURS = "`multistart`"
+warnings.filterwarnings("ignore", "`problem` holds `each`")  # The uneven workload means it.
 
 
 def rosenbrock(x: jax.Array, coefficient: jax.Array) -> jax.Array:

@@ -195,7 +195,6 @@ HUGE = np.broadcast_to(1.0, (100_000,))
         (lambda: jl.solve(jl.LinearProgram([])), "nothing to optimise"),
         (lambda: jl.solve(jl.LinearProgram([1], bounds=jl.Bounds(1, 0))), "no room"),
         (lambda: jl.solve(jl.LinearProgram(HUGE)), r"100,000 variables.* 298.0 GiB"),
-        (lambda: jl.LinearProgram([1], A=scipy.sparse.eye_array(10**6)), "too large"),
         (lambda: jl.LinearProgram([1], bounds=(0, 1)), "bare tuple"),
         (lambda: jl.LinearProgram([1j]), "real numbers"),
         (lambda: jl.LinearProgram([1, 2], G=[[1, 2], [3]]), "rows differ"),

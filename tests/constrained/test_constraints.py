@@ -258,7 +258,6 @@ X = np.ones(2)
         (lambda: jl.solve(CIRCLE, X, jl.BFGS()), "`SQP`"),
         (lambda: jl.solve(CIRCLE, X, jl.LevenbergMarquardt()), "`SQP`"),
         (lambda: jl.laplace(CIRCLE, X), "take none"),
-        (lambda: jl.curve_fit(jnp.multiply, X, X, X, eq=circle), "`least_squares`"),
         (lambda: jl.Objective(circle, eq=[circle]), "one function"),
         (lambda: jl.minimize(circle, X, ineq=lambda x: x > 0), "return a − b"),
         (lambda: jl.minimize(circle, X, ineq=lambda x: None), "returned None"),

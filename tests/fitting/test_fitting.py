@@ -145,6 +145,12 @@ def test_idle_redundant_and_fixed_parameters():
     assert_close(fit.standard_errors, expected)
 
 
+def test_rounding_does_not_send_redundant_parameters_away():
+    curves = CURVES[0] + 0.05 * np.random.default_rng(1).normal(size=(200, len(T)))
+    fits = jl.curve_fit(lambda p, t: p[0] * t + p[1] + 3 * p[2], T, jl.each(curves), np.zeros(3))
+    assert fits.success.all() and np.abs(fits.x).max() < 3
+
+
 def test_covariance_of_an_objective_is_the_inverse_hessian():
     matrix, centre = random_quadratic(0, 4)
     problem = jl.Objective(quadratic, (jl.each(np.stack([matrix, -matrix])), centre))
@@ -216,7 +222,7 @@ def test_linear_regression_on_features_of_very_different_sizes():
         (lambda: jl.curve_fit(decay, T[:, None], CURVES[0], GUESS), r"`model`.*\(30, 1\)"),
         (lambda: jl.curve_fit(decay, T, CURVES[0], GUESS, np.ones(3)), "`sigma` has shape"),
         (lambda: jl.curve_fit(decay, T, CURVES[0], GUESS, T), "`sigma` must be positive"),
-        (lambda: jl.curve_fit(decay, T, jl.each(CURVES), jl.each(np.eye(3))), "`y` has 5"),
+        (lambda: jl.curve_fit(decay, T, jl.each(CURVES), jl.each(np.eye(3))), "y` has 5"),
         (lambda: jl.linear_regression(T, T), "`X` must be a matrix"),
         (lambda: jl.linear_regression(CURVES, T), "`y` must have"),
         (lambda: jl.linear_regression(CURVES.T, T, -1), "`ridge` must lie"),

@@ -147,7 +147,7 @@ def test_traced_bounds_that_cross_are_infeasible():
         (lambda: jl.Bounds(np.nan), "no room"),
         (lambda: jl.Bounds(np.inf), "no room"),
         (lambda: jl.Bounds(np.zeros(3)), r"`bounds.lower\['a'\]` has shape \(3,\)"),
-        (lambda: jl.Bounds(0, {"b": 1}), "`bounds.upper` must be a scalar, None, or have"),
+        (lambda: jl.Bounds(0, {"b": 1}), "`bounds.upper` .* 'b' is none of its keys"),
     ],
 )
 def test_wrong_bounds(bounds, message):

@@ -27,6 +27,7 @@ class Probe:
     Attributes:
         scale: The size of each variable.
         least_curvature: An sᵀy that is smaller may be rounding.
+        value: That where it began.
     """
 
     s: jax.Array
@@ -34,6 +35,7 @@ class Probe:
     gradient: jax.Array
     scale: jax.Array
     least_curvature: jax.Array
+    value: jax.Array
 
 
 @record
@@ -126,7 +128,11 @@ class ConjugateAxes:
         # They, or the gradient's rounding, may hide what is left. Then its size is only bounded.
         doubt = jnp.sum(jnp.abs(shares * couplings)) + probe.least_curvature
         is_resolved, most = jnp.abs(curvature) > doubt, tolerances.PROBE_GROWTH(eps)
+        # The slopes that cancel along the direction are as large as √(f·curvature), as in Jᵀr. To
+        # follow their rounding would send redundant parameters far off.
+        taken_off = jnp.sum(jnp.where(is_own, self.curvatures, 0))
         slope = dot(probe.gradient, direction)
+        slope *= jnp.abs(slope) > 2 * eps * jnp.sqrt(jnp.abs(probe.value)) * jnp.sqrt(taken_off)
         length = jnp.where(
             is_resolved, -slope / jnp.abs(curvature), (-slope / doubt).clip(-most, most)
         )
@@ -148,7 +154,6 @@ class ConjugateAxes:
 
         # Make the later directions conjugate to this one.
         shares = jnp.where(is_pivot, couplings / curvature, 0)
-        taken_off = jnp.sum(jnp.where(is_own, self.curvatures, 0))
         own = jnp.where(repeats, taken_off * growth**2, jnp.where(is_pivot, curvature, jnp.inf))
         axes = ConjugateAxes(
             directions=jnp.where(

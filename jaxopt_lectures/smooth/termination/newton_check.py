@@ -105,8 +105,9 @@ class NewtonCheck:
         is_finite = probed.is_finite
         s, y = jnp.where(is_finite, s, 0), jnp.where(is_finite, y, 0)
         least = 4 * self.rounding + 16 * eps * dot(jnp.abs(s), jnp.abs(g))
-        least += tolerances.NEGLIGIBLE_FALL(eps) * jnp.abs(here.value).astype(least.dtype)
-        probe = Probe(s=s, y=y, gradient=g, scale=scale, least_curvature=least)
+        value = here.value.astype(least.dtype)
+        least += tolerances.NEGLIGIBLE_FALL(eps) * jnp.abs(value)
+        probe = Probe(s=s, y=y, gradient=g, scale=scale, least_curvature=least, value=value)
         directions, found = self.directions.after(probe, eps, num_steps)
         # A lengthened probe may show the curvature of another place.
         is_near = max_norm(s / scale) <= 2 * tolerances.FINITE_DIFFERENCE(eps)
