@@ -68,7 +68,7 @@ if __name__ == "__main__":
     start(__doc__)
     memory = [f"{in_fresh_process(added_memory, k):.0f} MiB" for k in ({}, {"progress": True})]
     print_table(["200,000 starts add", "with `progress`"], [memory])
-    few, many = starts(20_000), starts(200_000)
+    few, many, most = starts(20_000), starts(200_000), starts(2_000_000)
     with contextlib.redirect_stderr(io.StringIO()):
         times = race(
             {
@@ -76,6 +76,9 @@ if __name__ == "__main__":
                 "200,000 starts": lambda: solve(many),
                 "those with `progress`": lambda: solve(many, progress=True),
                 "those with `checkpoint`": lambda: saved(many),
+                "2,000,000 starts": lambda: solve(most),
+                "these with `progress`": lambda: solve(most, progress=True),
+                "these with `checkpoint`": lambda: saved(most),
             }
         )
     print_table(["run", "seconds"], [[name, f"{t:.2f}"] for name, (t, _) in times.items()])

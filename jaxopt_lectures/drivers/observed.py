@@ -34,7 +34,8 @@ from jaxopt_lectures.pytrees.trees import bytes_in, from_bits, key_type
 # Without a callback a batch goes in sub-batches: of at most so many solves for each core, or on an
 # accelerator 16 times that, and with states of at most so many bytes.
 _SUB_BATCH_SOLVES, _SUB_BATCH_BYTES = 4096, 2**26
-_QUICK_SUB_BATCH = 600  # After a sub-batch of fewer milliseconds, the next goes at once.
+# Quick sub-batches go at once: as many as should take so many milliseconds, up to this count.
+_AT_ONCE_TIME, _MOST_AT_ONCE = 500, 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +64,10 @@ class SubBatch:
         if self.plan is None:
             return run_single(segment, request_for(self.engine))
         return run_batch(Batch.of(segment), replace(self.plan, engine=self.engine))
+
+    def run(self) -> Result:
+        assert self.plan is not None
+        return run_batch(Batch.of(self.task), replace(self.plan, engine=self.engine))
 
     def report(self, progress: Progress) -> Result:
         return self._apply(segments.report, (self.task.once_begun(), self._own(progress)))
@@ -140,19 +145,26 @@ def _in_segments(
     saved = manager.resume(batch, plan is not None, observer.is_shared) if manager else None
     ended: list[Result] = [] if saved is None or saved.ended is None else [saved.ended]
     first, last_call = 0 if saved is None else saved.first, -1
-    length, is_quick = 1, False
+    length, at_once = 1, 0
+
+    def rows(count: int) -> SubBatch:
+        own = task if count == size else batch.marked(slice(first, first + count))
+        return sub_batch_of(own, plan and replace(plan, size=count), engine)
+
     while first < size:
         began = observer.now()
         count = saved.count if saved else min(_sub_batch_size(batch, observer, plan), size - first)
-        sub_batch = sub_batch_of(
-            task if count == size else batch.marked(slice(first, first + count)),
-            plan and replace(plan, size=count),
-            engine,
-        )
-        if is_quick and first + count < size and observer.every is None:
-            ended.append(_at_once(sub_batch, observer, manager, first, ended))
-            first, is_quick = first + count, observer.since(began) < _QUICK_SUB_BATCH
+        # Short solves run as in a batch that nobody watches, which moves no states. The last
+        # sub-batch never does, since a checkpoint ends with its states.
+        if parts := min(at_once, (size - first - 1) // count) * (observer.every is None):
+            if manager is not None and manager.is_overdue():
+                manager.save_if_cheap(functools.partial(_at_its_start, rows(count), first, ended))
+            ended.append(rows(parts * count).run())
+            first, at_once = first + parts * count, _how_many_at_once(parts, observer.since(began))
+            if observer.bar is not None:
+                observer.bar.show(first, f"step {np.max(np.asarray(ended[-1].num_steps))}")
             continue
+        sub_batch = rows(count)
         progress = saved.progress if saved else sub_batch.begin()
         origin = saved.origin if saved else progress.state.x
         in_sub_batch = replace(observer, others=(first, size - first - count))
@@ -165,35 +177,22 @@ def _in_segments(
             stop, span = in_sub_batch(progress.state, span, save=save)
             stopped = stopped | stop
             live = bool(np.any(np.asarray(is_running(progress.state)) & ~stopped))
-        is_quick = observer.since(began) < _QUICK_SUB_BATCH
-        length, last_call = int(span.origin) if is_quick else 1, int(span.last_call)
+        at_once = _how_many_at_once(1, observer.since(began))
+        length, last_call = int(span.origin) if at_once else 1, int(span.last_call)
         if (first := first + count) == size and manager is not None:
             manager.save(snapshot())
         ended.append(sub_batch.report(progress))
     return _joined(ended)
 
 
-def _at_once(
-    sub_batch: SubBatch,
-    observer: Observer,
-    manager: CheckpointManager | None,
-    first: int,
-    ended: list[Result],
-) -> Result:
-    """Short solves run as in a batch that nobody watches, which moves no states."""
-    assert sub_batch.plan is not None
-    count = sub_batch.plan.size
+def _how_many_at_once(parts: int, milliseconds: float) -> int:
+    """After so many sub-batches took so long."""
+    return min(int(parts * _AT_ONCE_TIME / max(milliseconds, 1)), _MOST_AT_ONCE)
 
-    def at_its_start() -> Snapshot:
-        progress = sub_batch.begin()
-        return _snapshot(first, count, ended, progress, progress.state.x)
 
-    if manager is not None and manager.is_overdue():
-        manager.save_if_cheap(at_its_start)
-    found = run_batch(Batch.of(sub_batch.task), replace(sub_batch.plan, engine=sub_batch.engine))
-    if observer.bar is not None:
-        observer.bar.show(first + count, f"step {np.max(np.asarray(found.num_steps))}")
-    return found
+def _at_its_start(sub_batch: SubBatch, first: int, ended: list[Result]) -> Snapshot:
+    progress = sub_batch.begin()
+    return _snapshot(first, len(progress.state.status), ended, progress, progress.state.x)
 
 
 def _snapshot(first: int, count: int, ended: list[Result], *rest: Any) -> Snapshot:

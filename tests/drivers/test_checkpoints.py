@@ -77,8 +77,12 @@ def test_a_run_resumes_to_the_same_bits(name, tmp_path):
     assert_same_bits(result, RUNS[name](checkpoint=tmp_path))
 
 
-def test_a_batch_resumes_in_the_middle_of_a_later_sub_batch(tmp_path, monkeypatch):
+@pytest.mark.parametrize("every", [4, None], ids=["in segments", "at once"])
+def test_a_batch_resumes_in_the_middle_of_a_later_sub_batch(every, tmp_path, monkeypatch):
     monkeypatch.setattr(observed, "_SUB_BATCH_SOLVES", 2)
+    monkeypatch.setattr(observed, "_how_many_at_once", lambda *_: 1)
+    monkeypatch.setattr(observed.CheckpointManager, "is_overdue", lambda _: True)
+    monkeypatch.setattr("jaxopt_lectures.drivers.checkpoints.manager._SHARE", np.inf)
     write = archive.write
 
     def crash_in_the_third(folder, header, arrays):
@@ -88,7 +92,7 @@ def test_a_batch_resumes_in_the_middle_of_a_later_sub_batch(tmp_path, monkeypatc
 
     with monkeypatch.context() as patch, pytest.raises(Crash):
         patch.setattr(archive, "write", crash_in_the_third)
-        jl.multistart(PROBLEM, ROWS[:7], threads=1, checkpoint=tmp_path, callback_every=4)
+        jl.multistart(PROBLEM, ROWS[:7], threads=1, checkpoint=tmp_path, callback_every=every)
     resumed = jl.multistart(PROBLEM, ROWS[:7], checkpoint=tmp_path)
     assert_same_bits(resumed, jl.multistart(PROBLEM, ROWS[:7]))
 
