@@ -10,6 +10,7 @@ from jax import lax
 from jaxopt_lectures.compiler.calls import primitive
 from jaxopt_lectures.compiler.footprint import footprint
 from jaxopt_lectures.compiler.kernels import Request
+from jaxopt_lectures.tracing.quirks import open_jaxpr, with_constants_as_arguments
 
 _LARGE = 4096  # Entries of an array.
 
@@ -47,3 +48,20 @@ def tight_scan(
     is_small = footprint(jax.make_jaxpr(scan)(shared, start, rows)).largest < _LARGE
     is_long = max(leaf.size for leaf in jax.tree.leaves(rows)) >= _LARGE
     return (fused(scan, scan) if is_small and is_long else scan)(shared, start, rows)
+
+
+def in_lanes(function: Callable[[Any], Any], rows: jax.Array, lanes: int) -> Any:
+    """`lax.map` as one kernel on a CPU. This `function` may close over traced values."""
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(rows[0])
+    jaxpr, constants = open_jaxpr(closed)
+    own = functools.partial(jax.core.eval_jaxpr, with_constants_as_arguments(jaxpr), ())
+
+    def side_by_side(constants: Any, rows: jax.Array) -> Any:
+        return jax.vmap(functools.partial(fused(own, own, lanes), *constants))(rows)
+
+    def in_turn(constants: Any, rows: jax.Array) -> Any:
+        return lax.map(functools.partial(own, *constants), rows)
+
+    call = jax.custom_jvp(side_by_side)
+    call.defjvp(functools.partial(jax.jvp, in_turn))
+    return jax.tree.unflatten(jax.tree.structure(shapes), call(list(constants), rows))

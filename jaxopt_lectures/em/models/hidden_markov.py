@@ -24,10 +24,12 @@ from jaxopt_lectures.em.steps.emissions import EMISSIONS, Emission
 from jaxopt_lectures.em.steps.forward_backward import best_paths, smooth
 from jaxopt_lectures.em.steps.moments import spread, spread_over
 from jaxopt_lectures.em.steps.probabilities import proportions
+from jaxopt_lectures.linalg.tolerances import eps_of
 from jaxopt_lectures.pytrees.records import PyTree, Scalar, spec
 from jaxopt_lectures.pytrees.trees import add, constant
 
 _AT_HAND = 256  # Of sequences that are streamed, so many give the start.
+_MOST_IN_A_KERNEL = 64  # States, or dimensions. With more, the matrix products of XLA are faster.
 
 
 class MarkovParams(NamedTuple):
@@ -217,8 +219,20 @@ class HiddenMarkov(Model):
         return jnp.where(live, sequences.unflattened(logs, len(live)), 0), live
 
     def _expect(self, x: MarkovParams) -> tuple[MarkovParams, jax.Array]:
-        if isinstance(self.observations, Streamed):
-            return self._expect_in_blocks(x)
+        def merge(a: Any, b: Any) -> tuple[MarkovParams, jax.Array]:
+            stats, value = add(a, b)
+            return stats._replace(emission=self._family.merge(a[0].emission, b[0].emission)), value
+
+        blocks = self._sequences
+        # A kernel adds up a sequence's terms one by one, and each addition rounds.
+        is_exact = sequences.shape_of(self.observations)[1] * eps_of(x.initial) <= 1e-3
+        if is_exact and max(self.num_states, self._family.size) <= _MOST_IN_A_KERNEL:
+            blocks = blocks.as_kernel_for(self.observations)
+        if blocks.is_kernel or isinstance(self.observations, Streamed):
+            return blocks.fold(lambda block: self._part(block)._expect_at_once(x), merge)
+        return self._expect_at_once(x)
+
+    def _expect_at_once(self, x: MarkovParams) -> tuple[MarkovParams, jax.Array]:
         found = smooth(x.initial, x.transition, *self._evidence(x))
         family, points = self._family, self._points(x.initial.dtype)[0]
         shares = sequences.flattened(found.states, 1)
@@ -230,13 +244,6 @@ class HiddenMarkov(Model):
         emitted = self._blocks(points).fold(measure, family.merge)
         stats = MarkovParams(jnp.sum(found.states[:, 0], axis=1), found.transitions, emitted)
         return stats, -jnp.sum(found.log_likelihood)
-
-    def _expect_in_blocks(self, x: MarkovParams) -> tuple[MarkovParams, jax.Array]:
-        def merge(a: Any, b: Any) -> tuple[MarkovParams, jax.Array]:
-            stats, value = add(a, b)
-            return stats._replace(emission=self._family.merge(a[0].emission, b[0].emission)), value
-
-        return self._sequences.fold(lambda block: self._part(block)._expect(x), merge)
 
     def _maximise(self, x: MarkovParams, stats: MarkovParams, floor: Any) -> MarkovParams:
         refitted = MarkovParams(

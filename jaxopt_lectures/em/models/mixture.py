@@ -27,6 +27,8 @@ from jaxopt_lectures.em.steps.moments import Moments, spread
 from jaxopt_lectures.em.steps.probabilities import exact, log, normalise_logs, proportions, ratio
 from jaxopt_lectures.pytrees.records import PyTree, Scalar, spec
 
+_MOST_IN_A_KERNEL = 16  # Dimensions. With more, the matrix products of XLA are faster.
+
 
 class MixtureParams(NamedTuple):
     """Shaped as in scikit-learn: (K,), (K, d), and (K, d, d), (K, d), (K,) or (d, d)."""
@@ -179,6 +181,8 @@ class GaussianMixture(Model):
             shares, logs = normalise_logs(log_weights + gaussians.log_densities(points))
             return gaussians.moments(points, shares * weight), jnp.sum(weight * logs)
 
+        if self._size <= _MOST_IN_A_KERNEL:
+            blocks = blocks.as_kernel_for(self.data)
         moments, total = blocks.fold(measure, lambda a, b: (a[0].merge(b[0]), a[1] + b[1]))
         energy = MixturePrior.of(self.prior).energy(
             x.weights, self._form.unpack(x.covariances, self._size)

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_lectures.core.rows import block_of, by_index, fold_blocks, stripes_for
-from jaxopt_lectures.pytrees.trees import add
+from jaxopt_lectures.compiler.calls.fused import in_lanes
+from jaxopt_lectures.core.rows import Streamed, block_of, by_index, fold_blocks, stripes_for
+from jaxopt_lectures.pytrees.trees import add, apart
 
 T = TypeVar("T")
 
@@ -18,6 +19,12 @@ T = TypeVar("T")
 _CPU = (40_960, 256, 8192)
 _ACCELERATOR = (2**24, 1024, 2**20)
 _ONE_GROUP = 32  # More blocks than this are summed in groups, which keeps float32 accurate.
+# In a kernel, a lane's widest array holds about so many numbers; past the second, a vector of such
+# arrays falls out of the cache.
+_LANE_ENTRIES, _MOST_LANE_ENTRIES = 2**11, 2**14
+_LANES, _FEWEST_LANES = 32, 4  # The most to ask for, and the groups that are worth a vector.
+_GROUPS = 64  # A multiple of this fills the vectors of a few cores.
+_LEAST_ENTRIES = 2**14  # Less work is not worth a kernel.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,9 +36,11 @@ class Block:
     size: int
     stripes: int
     is_new: jax.Array
+    is_in_lane: bool = False
 
     def of(self, array: Any, axis: int = 0) -> jax.Array:
-        return block_of(array, self.first, self.size // self.stripes, self.stripes, axis)
+        rows = block_of(array, self.first, self.size // self.stripes, self.stripes, axis)
+        return apart(jnp.asarray, rows) if self.is_in_lane else rows  # Gathered only once.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,16 +48,32 @@ class Blocks:
     """`count` points, for work whose widest array has `width` numbers for each.
 
     Work that `is_light` touches each number only once or twice. Its blocks may outgrow the cache,
-    and then XLA shares each among the cores.
+    and then XLA shares each among the cores. With `is_kernel`, `fold` is a kernel that gives each
+    lane a group of small blocks.
     """
 
     count: int
     width: int
     is_light: bool = False
+    is_kernel: bool = False
+
+    def as_kernel_for(self, data: Any) -> "Blocks":
+        """Where `data` are large, and lie whole in the memory of one CPU."""
+        is_local = jax.default_backend() == "cpu" and stripes_for(self.count) == 1
+        is_large = self.count * self.width >= _LEAST_ENTRIES
+        return dataclasses.replace(
+            self, is_kernel=is_local and is_large and not isinstance(data, Streamed)
+        )
 
     @property
     def _plan(self) -> tuple[int, int, int]:
         """The groups, the blocks in each, and the points in a block."""
+        if self.is_kernel:
+            blocks = -(-self.count // max(_LANE_ENTRIES // self.width, 1))
+            groups = _GROUPS * -(-math.isqrt(blocks) // _GROUPS)
+            members = max(blocks // groups, 1)
+            size = -(-self.count // (groups * members))
+            return -(-self.count // (size * members)), members, size
         entries, fewest, most = _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
         if self.is_light and jax.default_backend() == "cpu":
             entries, most = 13 * entries, 2 * most
@@ -63,16 +88,30 @@ class Blocks:
         length = size // stripes
         first = jnp.minimum(index * length, self.count // stripes - length)
         is_new = first + jnp.arange(length, dtype=jnp.int32) >= index * length
-        return Block(first, size, stripes, jnp.tile(is_new, stripes))
+        return Block(first, size, stripes, jnp.tile(is_new, stripes), self.is_kernel)
 
     def fold(self, measure: Callable[[Block], T], merge: Callable[[T, T], T] = add) -> T:
         """The sum of `measure` over the blocks, or its `merge`, to which zeros are neutral."""
         groups, members, size = self._plan
+        if self.is_kernel:
+            return self._fold_in_lanes(measure, merge)
         if size == self.count:
             return measure(self._block(0))
         shape = (members,) if groups == 1 else (groups, members)
         indices = jnp.arange(groups * members, dtype=jnp.int32).reshape(shape)
         return fold_blocks(lambda index: measure(self._block(index)), indices, merge)
+
+    def _fold_in_lanes(self, measure: Callable[[Block], T], merge: Callable[[T, T], T]) -> T:
+        groups, members, size = self._plan
+
+        def of_group(group: jax.Array) -> T:
+            indices = group * members + jnp.arange(members, dtype=jnp.int32)
+            return fold_blocks(lambda index: measure(self._block(index)), indices, merge)
+
+        is_wide = groups >= _FEWEST_LANES and size * self.width <= _MOST_LANE_ENTRIES
+        indices = jnp.arange(groups, dtype=jnp.int32)
+        parts = in_lanes(of_group, indices, _LANES if is_wide else 1)
+        return fold_blocks(lambda k: jax.tree.map(lambda part: part[k], parts), indices, merge)
 
     def map(self, compute: Callable[[Block], T]) -> T:
         """The outputs of `compute`, joined along their last axis, which is that of the points."""
