@@ -11,10 +11,10 @@ demo: $(VENV)/.has-examples
 	$(BIN)/python examples/lennard_jones.py
 
 test: $(VENV)/.has-test
-	$(PYTEST)
+	$(PYTEST) -m "not slow"
 
 test-slow: $(VENV)/.has-test
-	$(PYTEST) --slow
+	$(PYTEST) -m slow
 
 test-peers: $(VENV)/.has-test
 	$(PYTEST) $$(grep -rlE --include='test_*.py' 'sklearn|hmmlearn|matplotlib|sympy|highspy|flax' tests)

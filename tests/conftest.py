@@ -25,7 +25,6 @@ def _sample_of_this_commit():
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run every test and every case")
-    parser.addoption("--slow", action="store_true", help="run only the tests marked slow")
     parser.addoption(
         "--sample", type=int, default=_sample_of_this_commit(), help="which sampled cases to run"
     )
@@ -37,16 +36,14 @@ def pytest_report_header(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Without `--all`, leave out the slow and exhaustive tests, and most sampled cases."""
+    """Without `--all`, leave out the exhaustive tests, and most sampled cases."""
     sample = config.getoption("--sample")
     counters = collections.defaultdict(lambda: itertools.count(sample))
 
     def is_kept(item):
         stride = mark.args[0] if (mark := item.get_closest_marker("sampled")) else 1
         has_turn = next(counters[item.function]) % stride == 0
-        is_slow = item.get_closest_marker("slow") is not None
-        is_exhaustive = item.get_closest_marker("exhaustive") is not None
-        return has_turn and is_slow == config.getoption("--slow") and not is_exhaustive
+        return has_turn and item.get_closest_marker("exhaustive") is None
 
     if not config.getoption("--all"):
         kept = {item: is_kept(item) for item in items}

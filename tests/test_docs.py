@@ -8,6 +8,8 @@ import pytest
 
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.slow
+
 AS_RELEASED = True
 PAGES = {
     page.name: blocks
@@ -18,7 +20,7 @@ SLOW = ("sparse.md", "tour.md", "evolution.md", "em.md")
 
 
 @pytest.mark.parametrize(
-    "page", [pytest.param(page, marks=[pytest.mark.slow] * (page in SLOW)) for page in PAGES]
+    "page", [pytest.param(page, marks=[pytest.mark.exhaustive] * (page in SLOW)) for page in PAGES]
 )
 def test_page(page, tmp_path, request, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -10,6 +10,8 @@ from scipy import stats
 
 from tests.helpers import ROOT, assert_close
 
+pytestmark = pytest.mark.slow
+
 AS_RELEASED = True
 
 

@@ -8,6 +8,8 @@ import jaxopt_lectures as jl
 from benchmarks import known_answers as known
 from tests.helpers import assert_close, assert_status, rosenbrock
 
+pytestmark = pytest.mark.slow
+
 CASES = [
     ("BFGS", known.lines),
     ("BFGS", known.bowls),

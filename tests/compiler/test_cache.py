@@ -3,6 +3,10 @@
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import sys, jax, jaxopt_lectures as jl
 from jaxopt_lectures.compiler.targets import llvm

@@ -16,6 +16,8 @@ from jaxopt_lectures.cones import Exponential, Nonnegative, SecondOrder, Semidef
 from jaxopt_lectures.conic import program as conic_program
 from tests.helpers import assert_close, assert_solved
 
+pytestmark = pytest.mark.slow
+
 CONES = [
     SecondOrder(3),
     Exponential(),

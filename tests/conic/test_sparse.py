@@ -17,6 +17,8 @@ from jaxopt_lectures.linalg.sparse import fill
 from jaxopt_lectures.linalg.sparse.matrix import Pattern
 from tests.helpers import assert_close, assert_solved
 
+pytestmark = pytest.mark.slow
+
 
 def differences(size):
     return scipy.sparse.diags_array([1.0, -1], offsets=[0, 1], shape=(size - 1, size))

@@ -146,7 +146,7 @@ def test_with_the_safeguard(name):
     assert is_solved(CASES[name])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", CASES)
 def test_without_it(name, patch_traced_code):

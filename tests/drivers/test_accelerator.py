@@ -13,6 +13,8 @@ from jaxopt_lectures.drivers import schedule
 from jaxopt_lectures.linalg.products import sums_by_label
 from tests.helpers import ROOT, assert_close, assert_solved, rosenbrock
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 CENTRES = np.array([[-5.0, 0.0], [5.0, 1.0]])
 POINTS = np.repeat(CENTRES, 3000, 0) + RNG.normal(size=(6000, 2))

@@ -97,7 +97,7 @@ def test_a_batch_resumes_in_the_middle_of_a_later_sub_batch(every, tmp_path, mon
     assert_same_bits(resumed, jl.multistart(PROBLEM, ROWS[:7]))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_killed_process_resumes(tmp_path):
     with launch("long_run", 20_000, tmp_path, devices=1) as process:
         assert process.stdout.readline() == "going\n"

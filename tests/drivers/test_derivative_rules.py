@@ -9,6 +9,8 @@ import pytest
 import jaxopt_lectures as jl
 from tests.helpers import assert_close
 
+pytestmark = pytest.mark.slow
+
 UNROLLED = {"derivative": jl.Unrolled()}
 
 

@@ -208,7 +208,7 @@ def test_without_jit_there_is_no_kernel():
 
 
 @pytest.mark.parametrize(("engine", "inner_steps"), [("kernel", 2**62), ("xla", 0)])
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_ctrl_c_ends_a_batch_that_would_take_many_minutes(engine, inner_steps):
     with launch("long_batch", engine, inner_steps, devices=1) as process:
         try:

@@ -14,6 +14,8 @@ from jaxopt_lectures.drivers import chunks, schedule
 from tests import models
 from tests.helpers import assert_close, assert_solved, launch, rosenbrock
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "checks",
@@ -25,13 +27,13 @@ from tests.helpers import assert_close, assert_solved, launch, rosenbrock
         pytest.param("chains tracks", marks=pytest.mark.exhaustive),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_four_devices_give_the_answers_of_one(checks):
     with launch("four_devices", *checks.split(), devices=4) as process:
         assert process.wait() == 0
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_processes_give_the_answers_of_one(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as vacant:
         port = vacant.getsockname()[1]
@@ -97,7 +99,7 @@ def test_a_map_streams_from_a_file(mapped):
 
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("lengths", [np.arange(601) % 101, None])
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_sequences_stream_from_a_file(mapped, lengths):
     rng = np.random.default_rng(0)
     data = rng.normal(3.0 * models.states(rng, 601, 100))

@@ -12,6 +12,8 @@ import jaxopt_lectures as jl
 from jaxopt_lectures import Status
 from tests.helpers import assert_close, assert_solved, rosenbrock
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 ROOT, G = RNG.normal(size=(2, 8, 8))
 

@@ -9,6 +9,8 @@ from jaxopt_lectures import em
 from jaxopt_lectures.em.steps import blocks
 from tests.helpers import assert_close
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 POINTS = np.where(RNG.random((4551, 2)) < 0.1, np.nan, RNG.normal(size=(4551, 2)))
 GAUSSIANS = em.GaussianParams(RNG.normal(size=(4, 2)), np.tile(np.eye(2), (4, 1, 1)))

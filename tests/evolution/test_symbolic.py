@@ -10,6 +10,8 @@ from jaxopt_lectures.evolution.genomes import terms
 from jaxopt_lectures.evolution.symbolic.algebra import tidy
 from tests.helpers import assert_close
 
+pytestmark = pytest.mark.slow
+
 AS_RELEASED = True
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).uniform(1, 4, (100, 2))
@@ -19,7 +21,7 @@ def fit(y, X=X, **options):
     return jl.symbolic_regression(X, y, key=KEY, population=1000, **options)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_law_comes_out_exact_and_tidy():
     found = fit(2.5 * X[:, 0] * np.exp(-0.7 * X[:, 1]), names=["n", "t"])
     assert found.formula == "2.5*n*exp(-0.7*t)" and found.error < 1e-25

@@ -15,6 +15,8 @@ from jaxopt_lectures.problems.sparsity.colouring import colouring, sparse_jacobi
 from jaxopt_lectures.problems.sparsity.detection import detect
 from tests.helpers import assert_close, assert_solved
 
+pytestmark = pytest.mark.slow
+
 PICKS = np.array([3, 0, 3, 11, 7])
 BANDED = BCOO.fromdense(np.eye(12, dtype="f") + np.eye(12, k=2, dtype="f"))
 FUNCTIONS = {

@@ -9,6 +9,8 @@ from matplotlib.figure import Figure
 import jaxopt_lectures as jl
 from tests.helpers import assert_close
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def ax():

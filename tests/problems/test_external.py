@@ -12,6 +12,8 @@ from jaxopt_lectures.problems.external import differences
 from tests.fitting.test_laboratory import GUESS, T, decay, noisy
 from tests.helpers import assert_close, assert_solved
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
