@@ -22,7 +22,10 @@ from tests.compiler import stand_in, test_elementwise, test_rules, workloads
 from tests.compiler.helpers import trace
 from tests.helpers import assert_close, assert_solved, rosenbrock
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="has a card")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="has a card"),
+]
 
 
 def kernel_of(closed):

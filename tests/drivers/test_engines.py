@@ -17,7 +17,10 @@ from jaxopt_lectures.compiler.lowering.interpreter import RULES
 from tests.compiler.workloads import T, peak
 from tests.helpers import assert_close, assert_full_precision, assert_solved, launch, rosenbrock
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about the CPU's choice")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about the CPU's choice"),
+]
 
 RNG = np.random.default_rng(0)
 VALLEY, STARTS = jl.Objective(rosenbrock), RNG.uniform(-2, 2, (150, 10))
