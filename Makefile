@@ -35,6 +35,7 @@ docs: $(VENV)/.has-docs
 
 figures: $(VENV)/.has-plot
 	sed -n '/^```python/,/^```$$/{/^```/!p;}' docs/tour.md | (cd docs/figures && $(abspath $(BIN))/python -)
+	$(BIN)/python -m benchmarks.chart
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks

@@ -13,7 +13,7 @@ from scipy import optimize
 import jaxopt_lectures as jl
 from benchmarks.program_sets import listed
 from jaxopt_lectures import Status
-from jaxopt_lectures.linalg.sparse import fill
+from jaxopt_lectures.linalg.sparse import fill, ldl
 from jaxopt_lectures.linalg.sparse.matrix import Pattern
 from tests.helpers import assert_close, assert_solved
 
@@ -115,3 +115,11 @@ def test_a_large_grid_and_a_large_tree_fit():
 def test_a_large_public_problem(problem):
     found = jl.solve(jl.read_problem(problem.path))
     assert found.success and problem.agrees(float(found.value))
+
+
+def test_a_factor_that_no_shift_makes_stable_is_pivoted():
+    matrix = np.array([[0.0, 1, 2], [1, 0, 3], [2, 3, 0]])
+    rows, columns = np.triu_indices(3)
+    factor = ldl.Factorisation(Pattern((3, 3), rows, columns))
+    factor.update(matrix[rows, columns], np.array([1e-30, -1e-30, -1e-30]))
+    assert np.allclose(matrix @ factor.solve(np.arange(3.0)), np.arange(3.0), atol=1e-12)

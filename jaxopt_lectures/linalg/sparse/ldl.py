@@ -4,6 +4,7 @@ To JAX a solve is a pure function of the values and the right-hand side. The hos
 pattern's ordering and its last factor, and factorises again only when the values have changed.
 """
 
+import contextlib
 import functools
 import math
 import threading
@@ -14,13 +15,17 @@ import jax
 import numpy as np
 import qdldl
 import scipy.sparse
+import scipy.sparse.linalg
 
 from jaxopt_lectures.linalg.sparse.matrix import Pattern, SparseMatrix
 from jaxopt_lectures.pytrees.host import on_host
 
-_MOST_ATTEMPTS, _GROWTH = 5, 100  # Of the shifts, while the factor is unstable.
+_MOST_ATTEMPTS, _GROWTH = 3, 100  # Of the shifts, while the factor is unstable.
 _STABLE = 1e-2  # The error that it may leave in a known solution's image.
-_MOST_CORRECTIONS, _GOAL, _GAIN = 8, 1e-11, 0.7
+_MOST_PIVOTED = 2**21  # Entries of a matrix that may be factorised with pivoting, and more fill.
+_MOST_CORRECTIONS, _GOAL = 25, 1e-11
+# A correction must shrink the residual to this share; a poor one, which may be on a plateau, less.
+_GAIN, _POOR, _GAIN_IF_POOR = 0.7, 1e-3, 0.99
 _POOL_ENTRIES = 2**21  # Of the matrix, times the lanes of a batch that keep a factor of their own.
 
 
@@ -39,13 +44,18 @@ class Factorisation:
         self._probe = np.random.default_rng(0).uniform(1, 2, pattern.shape[0])
         self._values = self._shifts = np.zeros(0)
         self.ldl: Any = None
-        self.exists = False
+        self._inverse: Callable[[np.ndarray], np.ndarray] | None = None
+
+    @property
+    def exists(self) -> bool:
+        return self._inverse is not None
 
     def update(self, values: np.ndarray, shifts: np.ndarray, is_checked: bool = True) -> None:
-        """Without pivoting, a factor is stable only with large enough shifts, so they grow."""
+        """Without pivoting, a factor is stable only with large enough shifts, so they grow. Much
+        larger ones would hide the matrix, so then SuperLU takes over, which pivots."""
         if np.array_equal(values, self._values) and np.array_equal(shifts, self._shifts):
             return
-        self._values, self._shifts, self.exists = values.copy(), shifts.copy(), False
+        self._values, self._shifts, self._inverse = values.copy(), shifts.copy(), None
         if not np.isfinite(values).all():
             return
         if self.ldl is None:  # The ordering depends only on the pattern.
@@ -58,9 +68,13 @@ class Factorisation:
             self._upper.data[:] = values[self._to_upper]
             self._upper.data[self._diagonal] += grown
             self.ldl.update(self._upper, upper=True)
-            self.exists = not is_checked or self._is_stable(grown)
-            if self.exists:
+            if not is_checked or self._is_stable(grown):
+                self._inverse = self.ldl.solve
                 return
+        if len(values) <= _MOST_PIVOTED:
+            shifted = self._whole + scipy.sparse.diags_array(shifts.astype(float))
+            with contextlib.suppress(RuntimeError):  # It is singular.
+                self._inverse = scipy.sparse.linalg.splu(shifted.tocsc()).solve
 
     def _is_stable(self, shifts: np.ndarray) -> bool:
         # An error in a row counts beside its diagonal, which in a barrier's rows may be huge.
@@ -73,14 +87,14 @@ class Factorisation:
     def solve(self, rhs: np.ndarray) -> np.ndarray:
         """K⁻¹b. Conjugate residuals (Eisenstat, Elman and Schultz, 1983) remove the effect of the
         shifts, for as long as they make good progress."""
-        if not self.exists:
+        if self._inverse is None:
             return np.full(rhs.shape, np.nan)
-        solution = self.ldl.solve(rhs)
+        solution = self._inverse(rhs)
         residual = rhs - self._whole @ solution
-        goal, size = _GOAL**2 * _dot(rhs, rhs), _dot(residual, residual)
+        whole, size = _dot(rhs, rhs), _dot(residual, residual)
         earlier: list[tuple[np.ndarray, np.ndarray, float]] = []
-        while size > goal and len(earlier) < _MOST_CORRECTIONS:
-            direction = self.ldl.solve(residual)
+        while size > _GOAL**2 * whole and len(earlier) < _MOST_CORRECTIONS:
+            direction = self._inverse(residual)
             image = self._whole @ direction
             for old_direction, old_image, length in earlier:
                 share = _dot(image, old_image) / length
@@ -90,7 +104,7 @@ class Factorisation:
             step = _dot(residual, image) / earlier[-1][2]
             residual -= step * image
             last, size = size, _dot(residual, residual)
-            if not size < _GAIN**2 * last:
+            if not size < (_GAIN_IF_POOR if last > _POOR**2 * whole else _GAIN) ** 2 * last:
                 break
             solution += step * direction
         return solution
