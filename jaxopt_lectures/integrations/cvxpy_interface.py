@@ -70,7 +70,7 @@ class ConicInterface(ConicSolver):
     def invert(self, solution: Any, inverse_data: Any) -> Solution:
         result, seconds = solution
         duals: dict[int, Any] = {}
-        status = _STATUSES.get(Status(result.status).name, settings.SOLVER_ERROR)
+        status = _STATUSES.get(Status(int(result.status)).name, settings.SOLVER_ERROR)
         if result.status == Status.STALLED and result.optimality < _INACCURATE:
             status = settings.OPTIMAL_INACCURATE
         facts = {
