@@ -10,6 +10,7 @@ NEEDS = {
     "first_calls": [],
     "large_problem": ["optimistix"],
     "batch_fit": ["optimistix"],
+    "arithmetic": ["optimistix"],
     "laboratory": ["iminuit"],
     "inner_solves": ["optimistix"],
     "roots": ["optimistix"],
@@ -32,7 +33,7 @@ NEEDS = {
 # The others are held to references that float32 cannot reach, or choose their own precisions.
 IN_FLOAT32 = {
     **dict.fromkeys(["multistart", "scale", "large_problem", "batch_fit", "batch_qp"], ()),
-    **dict.fromkeys(["inner_solves", "roots", "engines", "constrained", "em"], ()),
+    **dict.fromkeys(["arithmetic", "inner_solves", "roots", "engines", "constrained", "em"], ()),
     "evolution": ("genetic", "symbolic"),
 }
 
