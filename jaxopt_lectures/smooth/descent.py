@@ -23,7 +23,7 @@ from jaxopt_lectures.core.solver import Method, State
 from jaxopt_lectures.core.status import Status
 from jaxopt_lectures.problems.flat_problem import FlatProblem, refuse_kinks
 from jaxopt_lectures.problems.function_problem import FunctionProblem, check_function_problem
-from jaxopt_lectures.pytrees.records import PyTree, record, spec
+from jaxopt_lectures.pytrees.records import PyTree, Scalar, record, spec
 from jaxopt_lectures.pytrees.trees import are_alike, select
 from jaxopt_lectures.smooth.feasible_set import judge_projected
 from jaxopt_lectures.smooth.geometry import Iterate, Move, Precision, SearchDirection, TrialOutcome
@@ -261,9 +261,12 @@ class DescentSolver(Method, HasMultipliers, HasWarmStart):
             return Multipliers()
         return multipliers_at(flat, _point(flat, state).x, state.gradient)
 
-    def _resume(self, problem: FunctionProblem, state: DescentState, x: PyTree) -> DescentState:
-        """Start anew at `x`, maybe on another function, with what the method has learned."""
-        return self._with_curvature(problem, self.init(problem, x), state)
+    def _resume(
+        self, problem: FunctionProblem, state: DescentState, x: PyTree, stiffening: Scalar = 1
+    ) -> DescentState:
+        """Start anew at `x` with what the method has learned, maybe on another function, whose
+        curvature along the first direction is `stiffening` times the old one's."""
+        return self._with_curvature(problem, self.init(problem, x), state, stiffening)
 
     def warmed(self, problem: Any, state: Any, previous: WarmStart) -> Any:
         old = previous.state
@@ -273,7 +276,11 @@ class DescentSolver(Method, HasMultipliers, HasWarmStart):
         return select(previous.is_usable, self._with_curvature(problem, state, old), state)
 
     def _with_curvature(
-        self, problem: FunctionProblem, new: DescentState, state: DescentState
+        self,
+        problem: FunctionProblem,
+        new: DescentState,
+        state: DescentState,
+        stiffening: Scalar = 1,
     ) -> DescentState:
         """The first state `new`, with a direction from the memory of `state` if that descends."""
         flat = FlatProblem(problem, new.x)
@@ -283,6 +290,8 @@ class DescentSolver(Method, HasMultipliers, HasWarmStart):
         trial = trial_of(line, here, here, precision, None)
         move = move_of(plan, here, here, trial, no, no, precision)
         proposal = self._next_direction(flat, here, precision, state.memory, move)
+        if not self._has_model:
+            proposal = replace(proposal, guess=proposal.guess / stiffening)
         planner = TrialPlanner(self._rule, feasible_set_of(flat), here, precision)
         onward = planner.begin_search(proposal, state.plan.line.search, plan.monitor)
         resumed = replace(new, memory=proposal.memory, plan=replace(plan, line=onward))

@@ -274,3 +274,17 @@ X = np.ones(2)
 def test_wrong_calls(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_raised_penalty_does_not_throw_the_run_into_another_basin():
+    """Hock and Schittkowski's problems 7 and 37 are also stationary at (0, −√3) and at zero."""
+    hs7 = jl.Objective(
+        lambda x: jnp.log1p(x[0] ** 2) - x[1], eq=lambda x: (1 + x[0] ** 2) ** 2 + x[1] ** 2 - 4
+    )
+    hs37 = jl.Objective(
+        lambda x: -jnp.prod(x),
+        bounds=jl.Bounds(0, 42),
+        ineq=lambda x: x[0] + 2 * x[1] + 2 * x[2] - 72,
+    )
+    assert_solved(jl.solve(hs7, np.full(2, 2.0), jl.QuadraticPenalty()), [0, 3**0.5], 1e-5)
+    assert_solved(jl.solve(hs37, np.full(3, 10.0), jl.QuadraticPenalty()), [24, 12, 12], 1e-5)

@@ -191,7 +191,7 @@ class PenaltyMethod(Method, HasMultipliers, HasWarmStart):
             follows_full_solve=~is_running(now.inner) & ~escaped & ~trapped,
             num_repeats=verdict.num_repeats,
         )
-        inner = self._restarted(flat, outer, now.inner, forgets=escaped | trapped)
+        inner = self._restarted(flat, outer, now, forgets=escaped | trapped)
         error = InnerProgress(flat, constraints, outer, inner).error
         onward = replace(
             state,
@@ -242,12 +242,18 @@ class PenaltyMethod(Method, HasMultipliers, HasWarmStart):
         return jnp.where(escaped, outer.multipliers, now.multipliers), factor * outer.penalty
 
     def _restarted(
-        self, flat: FlatProblem, outer: OuterIteration, last: DescentState, forgets: jax.Array
+        self, flat: FlatProblem, outer: OuterIteration, now: InnerProgress, forgets: jax.Array
     ) -> DescentState:
-        """The inner solver at the start of `outer`, with the curvature that it has learned."""
+        """The inner solver at the start of `outer`, with the curvature that it has learned.
+
+        The new gradient points across the constraints, where the curvature has grown with the
+        penalties. A full step by the old one would overshoot by that factor.
+        """
+        growth = jnp.where(now.multipliers == 0, 1, outer.penalties / now.outer.penalties)
+        last = now.inner
         last = replace(last, plan=replace(last.plan, needs_reset=last.plan.needs_reset | forgets))
         problem, start = outer.problem(flat.problem), flat.parameters(outer.anchor)
-        return self._inner(flat)._resume(problem, last, start)
+        return self._inner(flat)._resume(problem, last, start, jnp.max(growth, initial=1))
 
     def multipliers(self, problem: FunctionProblem, state: PenaltyState) -> Multipliers:
         flat, constraints = FlatProblem(problem, state.x), Constraints(problem, state.x)
