@@ -11,6 +11,7 @@ import jaxopt_lectures as jl
 from benchmarks.program_sets import SETS, listed
 from jaxopt_lectures.__main__ import main
 
+pytestmark = pytest.mark.slow
 pytest.importorskip("highspy")
 
 # In fixed columns: names with blanks, a row named like a number, and a set with no name.

@@ -10,6 +10,8 @@ from jaxopt_lectures import em
 from tests.helpers import assert_close
 from tests.models import KEY, LENGTHS, real, states, sweeps
 
+pytestmark = pytest.mark.slow
+
 DENSE = 0.7 * np.eye(3) + 0.1
 ONWARD = np.array([[0.5, 0.5, 0], [0, 0.5, 0.5], [0, 0, 1]])
 

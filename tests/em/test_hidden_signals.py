@@ -10,6 +10,8 @@ from jaxopt_lectures import em
 from tests.helpers import assert_close
 from tests.models import line_counts, readings, real, sweeps, walk, with_gaps
 
+pytestmark = pytest.mark.slow
+
 
 def joint_posterior(x, y):
     """The log-likelihood, and the mean and covariance of all states and then all observations."""

@@ -11,7 +11,10 @@ from jaxopt_lectures import Status, em
 from tests.helpers import assert_close, assert_status
 from tests.models import KEY, blobs, real, sweeps, with_gaps
 
-pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning"),
+]
 FORMS = ["full", "diag", "spherical", "tied"]
 
 

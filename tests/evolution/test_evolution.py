@@ -13,6 +13,8 @@ from jaxopt_lectures.evolution.cmaes import Rates
 from jaxopt_lectures.evolution.scoring import stable_order
 from tests.helpers import assert_close, assert_solved, assert_status, quadratic, random_quadratic
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 CONTINUOUS = [jl.CMAES, jl.DifferentialEvolution]
 OUTSIDE = jl.Objective(None)

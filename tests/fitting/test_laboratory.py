@@ -14,6 +14,8 @@ import jaxopt_lectures as jl
 from jaxopt_lectures import Status
 from tests.helpers import ROOT, assert_close, assert_solved
 
+pytestmark = pytest.mark.slow
+
 T = np.linspace(0, 4, 24)
 TRUTH, GUESS = {"height": 3.0, "offset": 0.5, "rate": 1.2}, {"height": 1, "offset": 0, "rate": 1}
 
