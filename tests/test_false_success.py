@@ -18,6 +18,7 @@ CASES = [
     ("Newton", known.lines),
     ("NewtonCG", known.valleys),
     ("ConjugateGradient", known.valleys),
+    ("GradientDescent", known.bowls),
     ("LevenbergMarquardt", known.line_fits),
     ("GaussNewton", known.fits),
     ("SQP", known.constrained),
@@ -38,6 +39,14 @@ def test_problems_with_known_answers(name, family, dtype):
     sample = family(7, 256, dtype)
     right, false = sample.outcomes(known.solve(sample, getattr(jl, name)()))
     assert false.sum() <= 1 and right.mean() >= 0.9
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("solver", [jl.GradientDescent(), jl.MemorylessBFGS()])
+def test_a_gradient_method_that_creeps_in_unequal_units_arrives(solver):
+    root, units = np.random.default_rng(0).normal(size=(8, 6)), np.geomspace(1e-4, 1e4, 6)
+    result = jl.minimize(lambda x: jnp.sum((root @ (x / units - 1)) ** 2), np.zeros(6), solver)
+    assert result.success and np.allclose(result.x, units, 1e-8, 0)
 
 
 def test_a_start_of_the_wrong_size_does_not_end_a_fit():

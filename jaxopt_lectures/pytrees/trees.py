@@ -14,8 +14,12 @@ T = TypeVar("T")
 
 
 def select(condition: jax.Array, if_true: T, if_false: T) -> T:
-    """One of two like pytrees, both already computed."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+    """One of two like pytrees, both already computed, by a scalar `condition`."""
+
+    def choose(a: Any, b: Any) -> jax.Array:
+        return a if a is b and isinstance(a, jax.Array) else jnp.where(condition, a, b)
+
+    return jax.tree.map(choose, if_true, if_false)
 
 
 def add(a: T, b: T) -> T:

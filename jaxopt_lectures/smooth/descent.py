@@ -168,8 +168,10 @@ class DescentSolver(Method, HasMultipliers, HasWarmStart):
         )
         proposal = self._next_direction(flat, here, precision, state.memory, move)
         planner = TrialPlanner(self._rule, feasible_set_of(flat), here, precision)
-        steps = state.num_steps + 1
-        plan, verdict = self._plan_next_trial(planner, state.plan, outcome, move, proposal, steps)
+        steps, iterations = state.num_steps + 1, state.num_iterations + outcome.accepted
+        plan, verdict = self._plan_next_trial(
+            planner, state.plan, outcome, move, proposal, steps, iterations
+        )
         return DescentState(
             x=flat.parameters(here.x),
             free=None if state.free is None else here.x,
@@ -180,7 +182,7 @@ class DescentSolver(Method, HasMultipliers, HasWarmStart):
             ),
             optimality=here.reported_optimality,
             num_steps=steps,
-            num_iterations=state.num_iterations + outcome.accepted,
+            num_iterations=iterations,
             num_evals=state.num_evals + 1,
             gradient=_whole_gradient(here),
             memory=proposal.memory,
@@ -227,9 +229,10 @@ class DescentSolver(Method, HasMultipliers, HasWarmStart):
         move: Move,
         proposal: SearchDirection,
         num_steps: jax.Array,
+        num_iterations: jax.Array,
     ) -> tuple[TrialPlan, jax.Array]:
         """A new search after a move, or else another step along this one. Also gives the verdict
-        of the stopping rule, whose work is rare and so lies behind one branch."""
+        of the stopping rule, whose work is rare and so lies behind branches."""
         line, monitor, decision = last.line, last.monitor, outcome.decision
         onward = planner.begin_search(proposal, decision.memory, monitor)
         retry = replace(line, step=decision.step, search=decision.memory)
@@ -239,21 +242,32 @@ class DescentSolver(Method, HasMultipliers, HasWarmStart):
             needs_reset=move.needs_reset & ~move.usable,
             newton_check=last.newton_check,
         )
+        check, running = last.newton_check, jnp.int32(Status.RUNNING)
+        is_due = jnp.array(False) if check is None else check.is_due(num_iterations)
         halted = monitor.cannot_move(outcome, line, self.tol) | plan.monitor.out_of_patience
+        halted |= is_due & outcome.accepted
         has_direction = onward.descends() & (move.usable | self._second_order)
-
-        running = jnp.int32(Status.RUNNING)
+        is_interim = is_due & monitor.has_fallen(outcome.here, outcome.precision)
 
         def replan() -> tuple[TrialPlan, jax.Array]:
             recovered = planner.recover(plan, onward.descends() & ~plan.needs_reset, line.distance)
             replanned = select(halted, planner.probe(plan), recovered)
             after_probe = planner.after_probe(
-                last, outcome.tried_point, outcome.is_finite, self.tol, num_steps
+                last, outcome.tried_point, outcome.is_finite, self.tol, is_interim
             )
             return select(monitor.probing, after_probe, (replanned, running))
 
         is_rare = monitor.probing | halted | (outcome.accepted & ~has_direction)
-        return lax.cond(is_rare, replan, lambda: (plan, running))
+        if check is None:
+            return lax.cond(is_rare, replan, lambda: (plan, running))
+        found = lax.cond(is_rare & ~check.is_under_way, replan, lambda: (plan, running))
+        # The same check, taken from `found` so that a kernel can update its matrix in place.
+        last = replace(last, newton_check=found[0].newton_check)
+        return lax.cond(
+            check.is_under_way,
+            lambda: planner.after_check_probe(last, outcome.tried_point, num_steps, is_interim),
+            lambda: found,
+        )
 
     def multipliers(self, problem: FunctionProblem, state: DescentState) -> Multipliers:
         flat = FlatProblem(problem, state.x)

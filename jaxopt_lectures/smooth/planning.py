@@ -89,9 +89,10 @@ class TrialPlanner:
         probed: Iterate,
         finite: jax.Array,
         tol: Scalar | None,
-        num_steps: jax.Array,
+        is_interim: jax.Array,
     ) -> tuple[TrialPlan, jax.Array]:
-        """Probe again, restart, check Newton's step, or end. Also gives the status."""
+        """After the uphill probe: probe again, restart, begin a check, or end. Also gives the
+        status. A halt that `is_interim` is only for the sake of Newton's step."""
         here, precision, monitor = self.here, self.precision, plan.monitor
         rise = jnp.where(finite, probed.value - here.value, jnp.inf)
         finer, refines = self._finer_probe(plan, rise, finite)
@@ -112,10 +113,8 @@ class TrialPlanner:
         restarts &= ~(converged & check.is_complete)
         begun, offset = check.begun(here, probed, monitor.typical_size, converged, precision.eps)
         first = self.probe(replace(plan, newton_check=begun), offset)
-        unchecked = select(refines | restarts, onward, first), refines | finite, converged
-        checked = self._after_check_probe(plan, check, probed, num_steps)
-        onward, goes_on, converged = select(check.is_under_way, checked, unchecked)
-        return onward, status_after_probe(monitor, goes_on, converged)
+        status = status_after_probe(monitor, refines | finite | is_interim, converged)
+        return select((refines | restarts) & ~is_interim, onward, first), status
 
     def _finer_probe(
         self, plan: TrialPlan, rise: jax.Array, finite: jax.Array
@@ -140,13 +139,14 @@ class TrialPlanner:
             direction = jnp.where(jnp.any(saturated), escape, direction)
         return self._in_gradient_units(direction)
 
-    def _after_check_probe(
-        self, plan: TrialPlan, check: NewtonCheck, probed: Iterate, num_steps: jax.Array
-    ) -> tuple[TrialPlan, jax.Array, jax.Array]:
-        """The check's next probe or the way down that it found; whether there is one; and if not,
-        whether the run has converged."""
+    def after_check_probe(
+        self, plan: TrialPlan, probed: Iterate, num_steps: jax.Array, is_interim: jax.Array
+    ) -> tuple[TrialPlan, jax.Array]:
+        """The check's next probe, or the way down that it found. Also gives the status."""
         here, precision, monitor = self.here, self.precision, plan.monitor
-        check, found = check.after(here, probed, monitor.scale(here.x), precision.eps, num_steps)
+        assert plan.newton_check is not None
+        scale = monitor.scale(here.x)
+        check, found = plan.newton_check.after(here, probed, scale, precision.eps, num_steps)
         looking = self.probe(replace(plan, newton_check=check), found.next_probe)
 
         # Follow negative curvature, unless that was tried here before.
@@ -160,13 +160,15 @@ class TrialPlanner:
 
         # Otherwise, after the last probe, take Newton's step if it is worth it.
         step, is_worthwhile, is_converged = check.verdict(here, monitor, precision)
-        restarts = at_saddle | (found.is_last & is_worthwhile)
+        restarts = at_saddle | (found.is_last & (is_worthwhile | is_interim))
+        newton = self._in_gradient_units(jnp.where(jnp.any(step != 0), step, -here.gradient))
         restart = self._restart(
-            replace(plan, newton_check=check.ended(at_saddle, has_fallen)),
-            select(at_saddle, down, self._in_gradient_units(step)),
+            replace(plan, newton_check=check.ended(at_saddle, has_fallen, is_interim)),
+            select(at_saddle, down, newton),
         )
         goes_on = (restarts & restart.line.descends()) | ~(restarts | found.is_last)
-        return select(restarts, restart, looking), goes_on, is_converged
+        status = status_after_probe(monitor, goes_on, is_converged)
+        return select(restarts, restart, looking), status
 
     def _in_gradient_units(self, step: jax.Array) -> SearchDirection:
         """As the methods that build on the last direction expect."""

@@ -7,7 +7,7 @@ import pytest
 import jaxopt_lectures as jl
 from jaxopt_lectures.smooth.planning import TrialPlanner
 
-NO = np.False_
+NO, CONVERGED = np.False_, np.int32(jl.Status.CONVERGED)
 
 
 def concave_tails(x):
@@ -38,11 +38,11 @@ CASES = {
         (tiny_variable, 1, jl.WolfeSearch()),
     ),
     "Newton check at a saddle": (
-        (TrialPlanner, "_after_check_probe", lambda self, plan, *_: (plan, NO, ~NO)),
+        (TrialPlanner, "after_check_probe", lambda self, plan, *_: (plan, CONVERGED)),
         (saddle_on_the_way, 3 - 3 * np.log(3), jl.WolfeSearch()),
     ),
     "Newton check in a valley": (
-        (TrialPlanner, "_after_check_probe", lambda self, plan, *_: (plan, NO, ~NO)),
+        (TrialPlanner, "after_check_probe", lambda self, plan, *_: (plan, CONVERGED)),
         (line_far_from_zero, 0, jl.WolfeSearch()),
     ),
 }

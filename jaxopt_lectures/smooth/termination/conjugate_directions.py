@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxopt_lectures.core import tolerances
 from jaxopt_lectures.linalg.products import dot, matvec, max_norm, outer, vecmat
 from jaxopt_lectures.pytrees.records import record
-from jaxopt_lectures.pytrees.trees import select
+from jaxopt_lectures.pytrees.trees import get_row, select
 
 _MOST_TRIES = 5  # Along one direction.
 _LEAST_PROBES = 10  # Of conjugate gradients. A long run may add one for every
@@ -142,15 +142,14 @@ class ConjugateAxes:
         # If so, probe farther. If it is too small a pivot, as for xy, add the coupled direction.
         couplings = jnp.where(rows > self.index, couplings, 0)
         is_coupled = jnp.abs(couplings) > most * jnp.maximum(jnp.abs(curvature), doubt)
-        partner = is_coupled & (rows == jnp.argmax(jnp.abs(couplings)))
-        is_pivot = is_resolved & ~jnp.any(partner)
+        has_partner, partner = jnp.any(is_coupled), jnp.argmax(jnp.abs(couplings))
+        is_pivot = is_resolved & ~has_partner
         is_unused = (slope == 0) & jnp.all(probe.y == 0)
         repeats = ~is_pivot & ~is_unused & (self.tries < _MOST_TRIES - 1)
         growth = jnp.fmin(4 * jnp.sqrt(doubt / jnp.abs(curvature)), most)
-        growth = jnp.where(repeats & ~jnp.any(partner), growth, 1)
-        again = growth * direction - vecmat(
-            repeats * partner * jnp.sign(couplings), self.directions
-        )
+        growth = jnp.where(repeats & ~has_partner, growth, 1)
+        coupling, coupled = get_row((couplings, self.directions), partner)
+        again = growth * direction - (repeats & has_partner) * jnp.sign(coupling) * coupled
 
         # Make the later directions conjugate to this one.
         shares = jnp.where(is_pivot, couplings / curvature, 0)
@@ -165,12 +164,13 @@ class ConjugateAxes:
             best_try=select(repeats, best_try, none),
             model=self.model + select(repeats, none, best_try),
         )
+        share, following = get_row((shares, self.directions), self.index + 1)
         clearly = tolerances.NEGATIVE_CURVATURE(eps) * taken_off
         return axes, Measurement(
             direction=direction,
             curvature=curvature,
             is_concave=is_pivot & (curvature < -clearly),
-            next_probe=vecmat((rows == axes.index).astype(direction.dtype), axes.directions),
+            next_probe=jnp.where(repeats, again, following - share * direction),
             is_last=axes.index == len(rows),
         )
 

@@ -25,6 +25,7 @@ from jaxopt_lectures.smooth.termination.conjugate_directions import (
 from jaxopt_lectures.smooth.termination.monitor import ProgressMonitor
 
 _MARGIN = 8  # A fall of so many times the rounding of x is still rounding.
+_LONG_RUN, _INTERVAL = 1024, 128  # Iterations; the second is a power of two.
 
 
 def is_negligible(fall: jax.Array, rounding: jax.Array, value: jax.Array, eps: float) -> jax.Array:
@@ -71,6 +72,12 @@ class NewtonCheck:
     def is_complete(self) -> bool:
         """Whether its directions span the whole space."""
         return isinstance(self.directions, ConjugateAxes)
+
+    def is_due(self, num_iterations: jax.Array) -> jax.Array:
+        """Whether a run should have one although it has not halted. In unequal units a gradient
+        method creeps, and may never get that far."""
+        is_long = num_iterations >= _LONG_RUN
+        return is_long & (num_iterations & (_INTERVAL - 1) == 0) & self.is_complete
 
     def begun(
         self,
@@ -144,11 +151,13 @@ class NewtonCheck:
         )
         return stretch * model.step, is_worthwhile, self.is_stationary & (is_zero | ~is_real)
 
-    def ended(self, at_saddle: jax.Array, has_fallen: jax.Array) -> "NewtonCheck":
+    def ended(
+        self, at_saddle: jax.Array, has_fallen: jax.Array, is_interim: jax.Array
+    ) -> "NewtonCheck":
         least_fall = jnp.fmin(self.least_fall, self.directions.model.fall)
         return replace(
             self,
-            least_fall=jnp.where(at_saddle, self.least_fall, least_fall),
+            least_fall=jnp.where(at_saddle | is_interim, self.least_fall, least_fall),
             has_met_saddle=at_saddle | (self.has_met_saddle & ~has_fallen),
         )
 
