@@ -5,6 +5,7 @@ wrong if it disagrees with a referee: a run has reached a local minimum when it 
 has either solved the problem or SLSQP, started there, cannot lower the value by that much.
 """
 
+import argparse
 import warnings
 from typing import Any
 
@@ -62,12 +63,15 @@ class Case:
 
 
 def main() -> None:
-    harness.start(__doc__)
+    parser = argparse.ArgumentParser()
+    parser.add_argument("words", nargs="*", help="run only the solvers whose names hold one")
+    words = harness.start(__doc__, parser).words or [""]
+    solvers = {label: one for label, one in SOLVERS.items() if any(w in label for w in words)}
     best_values = cutest_problems.best_values("constrained")
-    unsolved, boasts, doubts, evaluations = ({label: [] for label in SOLVERS} for _ in range(4))
+    unsolved, boasts, doubts, evaluations = ({label: [] for label in solvers} for _ in range(4))
     for name, best in best_values.items():
         case = Case(name)
-        for label, solver in SOLVERS.items():
+        for label, solver in solvers.items():
             outcome = case.run(solver, case.start)
             solved = is_close_enough(outcome.value, best) and case.is_feasible(outcome.x)
             evaluations[label].append(outcome.evaluations)
@@ -86,7 +90,7 @@ def main() -> None:
                 f"{np.median(evaluations[label]):.0f}",
                 ", ".join(unsolved[label]),
             ]
-            for label in SOLVERS
+            for label in solvers
         ),
     )
 

@@ -10,9 +10,8 @@ import jax
 import numpy as np
 import scipy.optimize
 
-import jaxopt_lectures as jl
 from benchmarks.harness import print_table, start
-from benchmarks.known_answers import FAMILIES, WELL_CONDITIONED, Family, Sample, solve
+from benchmarks.known_answers import FAMILIES, WELL_CONDITIONED, Family, Sample, solve, solver_named
 from jaxopt_lectures.core.batch import Batch
 
 _SLOW = ("CMAES", "DifferentialEvolution")  # They get a twentieth of the problems, as SciPy does.
@@ -55,7 +54,7 @@ def by_scipy(method: str, problem: Any, x0: np.ndarray) -> Any:
 
 def outcomes(name: str, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
     if name in FAMILIES:
-        return sample.outcomes(solve(sample, getattr(jl, name)()))
+        return sample.outcomes(solve(sample, solver_named(name)))
     batch, method = Batch.of(sample.problem), name.removeprefix("SciPy ")
     found = [
         by_scipy(method, batch.inputs([rows[i] for rows in batch.rows]), x0)

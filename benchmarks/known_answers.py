@@ -287,7 +287,8 @@ FAMILIES: dict[str, tuple[Family, ...]] = {
     **dict.fromkeys(["BFGS", "LBFGS", "DFP", "MemorylessBFGS", "ConjugateGradient"], _SMOOTH),
     **dict.fromkeys(["GradientDescent", "ProximalGradient", "Newton", "NewtonCG"], _SMOOTH),
     **dict.fromkeys(["LevenbergMarquardt", "GaussNewton"], (fits, line_fits)),
-    **dict.fromkeys(["SQP", "AugmentedLagrangian", "QuadraticPenalty"], (constrained, valleys)),
+    **dict.fromkeys(["SQP", 'SQP(hessian="bfgs")'], (constrained, *_SMOOTH)),
+    **dict.fromkeys(["AugmentedLagrangian", "QuadraticPenalty"], (constrained, *_SMOOTH)),
     "InteriorPoint": (
         linear_programs,
         quadratic_programs,
@@ -296,6 +297,13 @@ FAMILIES: dict[str, tuple[Family, ...]] = {
     ),
     **dict.fromkeys(["CMAES", "DifferentialEvolution"], (bowls, valleys)),
 }
+
+
+_VARIANTS = {'SQP(hessian="bfgs")': jl.SQP(hessian="bfgs")}
+
+
+def solver_named(name: str) -> Any:
+    return _VARIANTS[name] if name in _VARIANTS else getattr(jl, name)()
 
 
 def solve(sample: Sample, solver: Any) -> Any:

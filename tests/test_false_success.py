@@ -23,6 +23,8 @@ CASES = [
     ("GaussNewton", known.fits),
     ("SQP", known.constrained),
     ("SQP", known.valleys),
+    ("SQP", known.lines),
+    ('SQP(hessian="bfgs")', known.harsh_quadratics),
     ("AugmentedLagrangian", known.constrained),
     ("QuadraticPenalty", known.constrained),
     ("InteriorPoint", known.semidefinite_programs),
@@ -37,7 +39,7 @@ CASES = [
 @pytest.mark.parametrize(("name", "family"), CASES)
 def test_problems_with_known_answers(name, family, dtype):
     sample = family(7, 256, dtype)
-    right, false = sample.outcomes(known.solve(sample, getattr(jl, name)()))
+    right, false = sample.outcomes(known.solve(sample, known.solver_named(name)))
     assert false.sum() <= 1 and right.mean() >= 0.9
 
 
@@ -82,6 +84,18 @@ def test_a_degenerate_minimum_ends_a_run(solver):
 
     result = jl.minimize(fun, np.array([0.5**0.5, 1.75, 0.5, 2, 2]), solver, eq=eq)
     assert result.success and result.value < 1e-15
+
+
+def test_sqp_without_second_derivatives_leaves_a_plane_of_symmetry():
+    """Problem 33 of Hock and Schittkowski."""
+    result = jl.minimize(
+        lambda x: (x[0] - 1) * (x[0] - 2) * (x[0] - 3) + x[2],
+        np.array([0, 0, 3.0]),
+        jl.SQP(hessian="bfgs"),
+        ineq=lambda x: jnp.stack([x[0] ** 2 + x[1] ** 2 - x[2] ** 2, 4 - x @ x]),
+        bounds=jl.Bounds(0, 5),
+    )
+    assert result.success and np.allclose(result.x, [0, 2**0.5, 2**0.5])
 
 
 def test_a_saddle_whose_axes_have_no_curvature_is_left():

@@ -57,13 +57,18 @@ def _factor(model: QuadraticModel, active: ActiveSet, shift: jax.Array | float) 
     return triangular_factor(decouple(matrix * (1 + _ROUNDING * eps * identity), active.sides != 0))
 
 
-def is_saddle(model: QuadraticModel, step: QPStep) -> jax.Array:
-    """Whether H curves down along a direction that no constraint with a multiplier rules out."""
+def strongly_active(model: QuadraticModel, step: QPStep) -> ActiveSet:
+    """The constraints and bounds that have multipliers."""
     small = tolerances.NEGLIGIBLE_SLOPE(model.eps)
     slope = model.g + vecmat(step.multipliers, model.J)
     pushes = (jnp.abs(slope) > small) | (model.lower == model.upper)
     rows = model.is_equality | (step.multipliers > small)
-    return ~_factor(model, ActiveSet(rows=rows, sides=step.active.sides * pushes), small).exists
+    return ActiveSet(rows=rows, sides=step.active.sides * pushes)
+
+
+def is_clearly_convex(model: QuadraticModel, active: ActiveSet) -> jax.Array:
+    """Whether H curves up by far more than rounding, wherever the `active` set allows a move."""
+    return _factor(model, active, -tolerances.NEGATIVE_CURVATURE(model.eps)).exists
 
 
 def _newton(model: QuadraticModel, active: ActiveSet, damping: jax.Array) -> QPStep:

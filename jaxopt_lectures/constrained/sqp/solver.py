@@ -89,7 +89,7 @@ class SQP(Method, HasMultipliers, HasWarmStart):
                 jnp.max(nlp.constraints.violations(here.c))
             ),
             perturbs=jnp.array(False),
-            saddles=zero,
+            departures=zero,
         )
 
     def warmed(self, problem: FunctionProblem, state: SQPState, previous: WarmStart) -> SQPState:
@@ -136,9 +136,6 @@ class SQP(Method, HasMultipliers, HasWarmStart):
         error = jnp.where(history.in_restoration, errors.stationarity, errors.lenient)
         state = replace(
             state,
-            x=nlp.flat.parameters(there.x),
-            value=there.value,
-            aux=there.aux,
             num_steps=state.num_steps + 1,
             num_iterations=state.num_iterations + found.accepted,
             num_evals=state.num_evals + found.trials,
@@ -160,7 +157,7 @@ class SQP(Method, HasMultipliers, HasWarmStart):
         errors: Errors,
         met_non_finite: jax.Array,
     ) -> SQPState:
-        """Begin or end a restoration phase if need be, and set the status."""
+        """Begin or end a restoration phase if need be, check a solution, and set the status."""
         nlp, here, history = termination.nlp, state.here, state.history
         phase = phase_change(
             history,
@@ -185,23 +182,33 @@ class SQP(Method, HasMultipliers, HasWarmStart):
         state = replace(state, optimality=optimality, infeasibility=evidence)
         may_end = ~history.in_restoration & ~restarts
         converged = may_end & termination.meets_kkt(state, errors, step, last_optimality)
-        at_saddle = termination.is_at_saddle(state, model, step, converged)
+        check = termination.second_order(state, model, step, converged)
+        departs = check.is_concave | check.has_fallen
         status = termination.status(
             state,
             errors,
-            may_end=may_end & ~at_saddle,
+            may_end=may_end & ~departs,
             converged=converged,
+            falls_short=check.promises_fall,
             gives_up=gives_up,
             met_non_finite=met_non_finite,
         )
         weight = jnp.where(phase.begins, _WEIGHT_GROWTH, 1) * state.elastic_weight
+        here = select(check.has_fallen, check.there, here)
+        next_history = select(check.has_fallen, next_history.with_no_errors(), next_history)
         return replace(
             state,
+            x=nlp.flat.parameters(here.x),
+            value=here.value,
+            aux=here.aux,
             status=status,
+            optimality=_optimality(nlp, here, next_history),
+            num_evals=state.num_evals + check.num_evals,
+            here=here,
             history=next_history,
             elastic_weight=jnp.minimum(weight, 1 / nlp.eps),
-            perturbs=phase.is_trapped | at_saddle,
-            saddles=state.saddles + at_saddle,
+            perturbs=phase.is_trapped | check.is_concave,
+            departures=state.departures + departs,
         )
 
     def multipliers(self, problem: FunctionProblem, state: SQPState) -> Multipliers:

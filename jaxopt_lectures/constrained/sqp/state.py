@@ -19,7 +19,7 @@ class SQPState(State):
 
     Attributes:
         perturbs: Whether the next step leaves a saddle, of the objective or of the violation.
-        saddles: How many there have been of the first kind.
+        departures: How often the run has left a point that met the KKT conditions.
     """
 
     here: Evaluation
@@ -29,7 +29,7 @@ class SQPState(State):
     elastic_weight: jax.Array
     infeasibility: InfeasibilityEvidence
     perturbs: jax.Array
-    saddles: jax.Array
+    departures: jax.Array
 
     @property
     def is_far(self) -> jax.Array:

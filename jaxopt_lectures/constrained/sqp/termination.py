@@ -1,11 +1,12 @@
 """When SQP ends: by the errors in the KKT conditions, or on evidence that it cannot meet them."""
 
 import dataclasses
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.constrained.sqp.active_set import is_saddle
+from jaxopt_lectures.constrained.sqp.active_set import is_clearly_convex, strongly_active
 from jaxopt_lectures.constrained.sqp.errors import Errors, errors_at, probed_curvature, sizes_of
 from jaxopt_lectures.constrained.sqp.history import SQPHistory, is_damped
 from jaxopt_lectures.constrained.sqp.model import (
@@ -16,14 +17,16 @@ from jaxopt_lectures.constrained.sqp.model import (
 )
 from jaxopt_lectures.constrained.sqp.state import SQPState
 from jaxopt_lectures.constrained.sqp.subproblem import QPStep
+from jaxopt_lectures.constrained.sqp.tangent_check import TangentCheck, check_tangents
 from jaxopt_lectures.core import tolerances
 from jaxopt_lectures.core.solver import Method
 from jaxopt_lectures.core.status import Status, first_that_holds
-from jaxopt_lectures.linalg.products import vecmat
+from jaxopt_lectures.linalg.products import max_norm, or_one, vecmat
 from jaxopt_lectures.pytrees.trees import when
 
 _PATIENCE = {"exact": 3, "bfgs": 6}  # Steps without progress, after which a run is stuck.
 _MOST_SADDLES = 2  # How often a run may be perturbed at what looks like one.
+_MOST_SHORT_STEPS = 16  # Of Newton's, from points that meet the KKT conditions.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,14 +93,29 @@ class SQPTermination:
             meets &= (state.num_steps > 1) | jnp.all(state.history.multipliers == 0)
         return meets
 
-    def is_at_saddle(
+    def second_order(
         self, state: SQPState, model: QuadraticModel, step: QPStep, converged: jax.Array
-    ) -> jax.Array:
-        """The second-order necessary condition, which only the exact Hessian can test."""
-        no = jnp.array(False)
-        if self.hessian != "exact":
-            return no
-        return when(converged & (state.saddles < _MOST_SADDLES), lambda: is_saddle(model, step), no)
+    ) -> TangentCheck:
+        """Of a run that has `converged` by its errors, which saddles and valleys' floors do too."""
+        here, no = state.here, jnp.array(False)
+        active, none = strongly_active(model, step), TangentCheck.none(here)
+        if self.hessian == "exact":
+            converged = when(converged, lambda: ~is_clearly_convex(model, active), no)
+        elif self.method.tol is not None:
+            return none
+        size = state.typical.sizes(self.nlp, 0 * here.x, high=1)
+        given = self.nlp, here, state.history.multipliers, active, size
+        found = when(
+            converged, lambda: check_tangents(*given, state.departures < _MOST_SADDLES), none
+        )
+        # Toward a degenerate minimum at zero, Newton's steps would gain for ever.
+        is_short = max_norm(found.step / or_one(size)) <= tolerances.HALF_THE_DIGITS(self.nlp.eps)
+        matters = ~(is_short & (state.departures >= _MOST_SHORT_STEPS)) & (self.method.tol is None)
+        return replace(
+            found,
+            promises_fall=found.promises_fall & matters,
+            has_fallen=found.has_fallen & matters,
+        )
 
     def status(
         self,
@@ -106,17 +124,19 @@ class SQPTermination:
         *,
         may_end: jax.Array,
         converged: jax.Array,
+        falls_short: jax.Array,
         gives_up: jax.Array,
         met_non_finite: jax.Array,
     ) -> jax.Array:
         """A run `gives_up` when perturbations have not freed its restoration phase, and is
-        `met_non_finite` if its last search met a value that is not finite."""
+        `met_non_finite` if its last search met a value that is not finite. It `falls_short` if
+        Newton's step promised a fall that it could not get."""
         is_feasible, history = self.is_feasible(errors), state.history
-        stalls = may_end & is_feasible & self.is_stuck(history)
+        stalls = may_end & is_feasible & (self.is_stuck(history) | falls_short)
         is_least_violation = history.least_error <= tolerances.STATIONARY_VIOLATION(self.nlp.eps)
         return first_that_holds(
             (state.is_far & is_feasible, Status.UNBOUNDED),
-            (may_end & converged, Status.CONVERGED),
+            (may_end & converged & ~falls_short, Status.CONVERGED),
             (gives_up & ~state.infeasibility.refuted & is_least_violation, Status.INFEASIBLE),
             (gives_up, Status.STALLED),
             (stalls & met_non_finite, Status.NOT_FINITE),

@@ -73,6 +73,11 @@ class NewtonCheck:
         """Whether its directions span the whole space."""
         return isinstance(self.directions, ConjugateAxes)
 
+    @property
+    def fall(self) -> jax.Array:
+        """What Newton's step promises."""
+        return self.directions.model.fall
+
     def is_due(self, num_iterations: jax.Array) -> jax.Array:
         """Whether a run should have one although it has not halted. In unequal units a gradient
         method creeps, and may never get that far."""
@@ -125,12 +130,21 @@ class NewtonCheck:
             self, directions=directions, rounding=rounding, value_noise=value_noise
         ), found
 
+    def noise(self, value: jax.Array, eps: float) -> jax.Array:
+        """That of a `value` of this size."""
+        return self.value_noise + self.rounding + eps * jnp.abs(value)
+
+    def is_real(self, value: jax.Array, eps: float) -> jax.Array:
+        """Whether a `value` of this size could show the model's fall."""
+        margin = jnp.where(self.directions.has_lost_conjugacy, _MARGIN, _MARGIN**2)
+        return self.fall > margin * self.noise(value, eps)
+
     def verdict(
         self, here: Iterate, monitor: ProgressMonitor, precision: Precision
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Newton's step; whether to take it; and whether a run that does not has converged."""
         model, eps = self.directions.model, precision.eps
-        noise = self.value_noise + self.rounding + eps * jnp.abs(here.value)
+        noise, is_real = self.noise(here.value, eps), self.is_real(here.value, eps)
         gain = (monitor.last_halt.value - here.value).astype(model.fall.dtype)
         is_second, has_shrunk = self.least_fall < jnp.inf, model.fall < self.least_fall / 2
 
@@ -140,8 +154,6 @@ class NewtonCheck:
         stretch = jnp.where(was_short, jnp.clip(4 * gain / model.fall, 1, 1 / eps), 1)
 
         # A step that was tried before, and led nowhere, was rounding; unless the value can show it.
-        margin = jnp.where(self.directions.has_lost_conjugacy, _MARGIN, _MARGIN**2)
-        is_real = model.fall > margin * noise
         is_new = (
             monitor.has_fallen(here, precision) | has_shrunk | was_short | (is_real & (gain > 0))
         )
@@ -154,7 +166,7 @@ class NewtonCheck:
     def ended(
         self, at_saddle: jax.Array, has_fallen: jax.Array, is_interim: jax.Array
     ) -> "NewtonCheck":
-        least_fall = jnp.fmin(self.least_fall, self.directions.model.fall)
+        least_fall = jnp.fmin(self.least_fall, self.fall)
         return replace(
             self,
             least_fall=jnp.where(at_saddle | is_interim, self.least_fall, least_fall),
