@@ -32,7 +32,7 @@ from jaxopt_lectures.drivers.engines import ENGINES, Engine, request_for
 from jaxopt_lectures.drivers.loop import Task
 from jaxopt_lectures.drivers.observed import run_observed
 from jaxopt_lectures.drivers.observer import Observer, ProgressBar
-from jaxopt_lectures.drivers.schedule import run_single
+from jaxopt_lectures.drivers.schedule import run_single, single_request
 from jaxopt_lectures.problems.least_squares import LeastSquares
 from jaxopt_lectures.problems.objective import Objective
 from jaxopt_lectures.pytrees.records import PyTree, Scalar
@@ -98,7 +98,8 @@ def solve(
     solved = ability(task.solver, HasSearchSpace).restricted(task.problem)
     task, request = constant(task), request_for(engine)
     if observer is None:
-        result = run_stages(task, lambda stage: run_single(stage, request), batched=False)
+        own = single_request(task, engine)
+        result = run_stages(task, lambda stage: run_single(stage, own), batched=False)
     else:
         manager = manager_for(checkpoint, call | options)
         bar = ProgressBar(step_budget(task.solver, task.problem), "step") if progress else None

@@ -35,12 +35,14 @@ class Request:
     Attributes:
         is_forced: Whether to take a kernel even where XLA should be faster.
         is_required: Whether it is an error if there is none.
+        is_brief: Whether the work is so little that optimising its code would not pay.
     """
 
     is_forced: bool = False
     is_required: bool = False
     lanes: int | None = None
     threads: int | None = None
+    is_brief: bool = False
 
     def excuse(self, reason: Unsupported) -> str:
         """Why XLA takes over, if it may."""
@@ -103,7 +105,7 @@ def _for_cpu(closed: Any, mapped: Sequence[bool], rows: int | None, request: Req
     """With one lane, a core takes the rows one by one, and vectorises each one's loops instead."""
     needs = footprint(closed)
     native = host().vector_bytes // max(needs.float_bytes, 4)
-    is_optimised = not jax.config.read("jax_disable_most_optimizations")
+    is_optimised = not (request.is_brief or jax.config.read("jax_disable_most_optimizations"))
 
     def with_lanes(most: int) -> Kernel:
         target = Cpu(host(), 1 << (most.bit_length() - 1), most == 1, is_optimised)

@@ -18,7 +18,7 @@ from jaxopt_lectures.core.solver import is_running
 from jaxopt_lectures.drivers import segments
 from jaxopt_lectures.drivers.checkpoints.manager import CheckpointManager, Snapshot
 from jaxopt_lectures.drivers.devices import Devices, is_under_trace, spans_hosts, to_host
-from jaxopt_lectures.drivers.engines import Engine, call_once, if_possible, request_for
+from jaxopt_lectures.drivers.engines import Engine, call_once, if_possible
 from jaxopt_lectures.drivers.loop import Progress, Task
 from jaxopt_lectures.drivers.observer import Observer, ProgressBar, SegmentSpan
 from jaxopt_lectures.drivers.schedule import (
@@ -27,6 +27,7 @@ from jaxopt_lectures.drivers.schedule import (
     map_batch,
     run_batch,
     run_single,
+    single_request,
 )
 from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.pytrees.trees import bytes_in, from_bits, key_type
@@ -51,7 +52,7 @@ class SubBatch:
 
     def _apply(self, function: Any, inputs: PyTree) -> PyTree:
         if self.plan is None:
-            return call_once(function, inputs, if_possible(request_for(self.engine)))
+            return call_once(function, inputs, if_possible(single_request(self.task, self.engine)))
         return map_batch(function, Batch.of(inputs), replace(self.plan, engine=self.engine))
 
     def begin(self) -> Progress:
@@ -62,7 +63,7 @@ class SubBatch:
         task = self.task.once_begun()
         segment = segments.Segment(task=task, start=self._own(progress), target=self._own(target))
         if self.plan is None:
-            return run_single(segment, request_for(self.engine))
+            return run_single(segment, single_request(self.task, self.engine))
         return run_batch(Batch.of(segment), replace(self.plan, engine=self.engine))
 
     def run(self) -> Result:

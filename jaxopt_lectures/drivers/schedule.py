@@ -11,6 +11,7 @@ import numpy as np
 from jaxopt_lectures.compiler.footprint import Footprint, footprint
 from jaxopt_lectures.compiler.kernels import Kernel, Request, run_on_host
 from jaxopt_lectures.compiler.targets.cpu import CpuKernel, usable_cores
+from jaxopt_lectures.core.abilities import step_budget
 from jaxopt_lectures.core.batch import Batch
 from jaxopt_lectures.core.rows import is_sharded
 from jaxopt_lectures.drivers.chunks import chunk_length, in_chunks
@@ -24,14 +25,17 @@ from jaxopt_lectures.drivers.engines import (
     request_for,
 )
 from jaxopt_lectures.drivers.lanes import map_each, one_by_one, vmapped
-from jaxopt_lectures.drivers.loop import run
+from jaxopt_lectures.drivers.loop import Task, run
 from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.tracing.quirks import setting
+from jaxopt_lectures.tracing.staging import StagedFunction
 
 # For XLA on each backend: the most lanes, the entries that their largest arrays may hold together
 # (a CPU's cache, a small part of an accelerator's memory), and the steps between refills.
 _CPU = (32, 2**15, 8)
 _ACCELERATOR = (2**16, 2**26, 8)
+# A brief solve has at most so many steps, and so many variables times entries in its largest array.
+_BRIEF_STEPS, _BRIEF_WORK = 100_000, 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +65,25 @@ class BatchPlan:
 
     def device(self, inputs: PyTree) -> Any:
         return self.devices[0] if len(self.devices) == 1 else _committed_device(inputs)
+
+
+def single_request(task: Task, engine: Engine) -> Request | None:
+    """What one solve asks of the compiler."""
+    request = request_for(engine)
+    return request and dataclasses.replace(request, is_brief=engine == "auto" and _is_brief(task))
+
+
+def _is_brief(task: Task) -> bool:
+    """Whether Python's share of the call exceeds the solve's, even if its code is not optimised."""
+    if is_under_trace(task) or step_budget(task.solver, task.problem) > _BRIEF_STEPS:
+        return False
+    leaves = jax.tree.leaves(task.problem, is_leaf=lambda node: isinstance(node, StagedFunction))
+    needs = [footprint(leaf.program) for leaf in leaves if isinstance(leaf, StagedFunction)]
+    if any({"while", "scan"} & set(own.primitives) for own in needs):
+        return False
+    size = sum(map(np.size, jax.tree.leaves(task.x0)))
+    sizes = [size, *(own.largest for own in needs), *map(np.size, jax.tree.leaves(task.problem))]
+    return size * max(sizes) <= _BRIEF_WORK
 
 
 def run_single(task: Any, request: Request | None) -> Any:
