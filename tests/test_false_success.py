@@ -98,6 +98,17 @@ def test_sqp_without_second_derivatives_leaves_a_plane_of_symmetry():
     assert result.success and np.allclose(result.x, [0, 2**0.5, 2**0.5])
 
 
+def test_sqp_succeeds_at_a_cusp_whose_multipliers_are_infinite():
+    """Problem 13 of Hock and Schittkowski."""
+    result = jl.minimize(
+        lambda x: (x[0] - 2) ** 2 + x[1] ** 2,
+        np.full(2, -2.0),
+        ineq=lambda x: x[1] - (1 - x[0]) ** 3,
+        bounds=jl.Bounds(0, np.inf),
+    )
+    assert result.success and np.allclose(result.x, [1, 0])
+
+
 def test_a_saddle_whose_axes_have_no_curvature_is_left():
     def fun(x):
         return x[0] * x[1] + x[0] ** 4 + x[1] ** 4 + jnp.exp(x[2]) - 3 * x[2]

@@ -57,13 +57,12 @@ def _factor(model: QuadraticModel, active: ActiveSet, shift: jax.Array | float) 
     return triangular_factor(decouple(matrix * (1 + _ROUNDING * eps * identity), active.sides != 0))
 
 
-def strongly_active(model: QuadraticModel, step: QPStep) -> ActiveSet:
-    """The constraints and bounds that have multipliers."""
+def strongly_active(model: QuadraticModel, multipliers: jax.Array, sides: jax.Array) -> ActiveSet:
+    """The constraints that have `multipliers`, and those of the bounds in `sides` that do."""
     small = tolerances.NEGLIGIBLE_SLOPE(model.eps)
-    slope = model.g + vecmat(step.multipliers, model.J)
+    slope = model.g + vecmat(multipliers, model.J)
     pushes = (jnp.abs(slope) > small) | (model.lower == model.upper)
-    rows = model.is_equality | (step.multipliers > small)
-    return ActiveSet(rows=rows, sides=step.active.sides * pushes)
+    return ActiveSet(rows=model.is_equality | (multipliers > small), sides=sides * pushes)
 
 
 def is_clearly_convex(model: QuadraticModel, active: ActiveSet) -> jax.Array:

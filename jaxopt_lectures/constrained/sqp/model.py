@@ -84,6 +84,10 @@ class NonlinearProgram:
         matrix = matrix_of(linear_map(slope, x), x)
         return jnp.where(jnp.isfinite(matrix + matrix.T), (matrix + matrix.T) / 2, 0)
 
+    def sides(self, x: jax.Array) -> jax.Array:
+        """−1 for a variable on its lower bound, 1 on its upper one, and otherwise 0."""
+        return jnp.where(x <= self.box.lower, -1, x >= self.box.upper).astype(jnp.int8)
+
     def projected(self, x: jax.Array, slope: jax.Array) -> jax.Array:
         """`slope`, less what the bounds hold back."""
         return jnp.where(self.box.blocks(x, -slope) | self.box.fixed, 0, slope)

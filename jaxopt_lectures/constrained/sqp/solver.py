@@ -96,8 +96,7 @@ class SQP(Method, HasMultipliers, HasWarmStart):
         """With the multipliers, the active set that they imply, and any estimate of the Hessian."""
         if (multipliers := warm_multipliers(problem, state.x, previous)) is None:
             return state
-        box, x, history = NonlinearProgram(problem, state.x).box, state.here.x, state.history
-        sides = jnp.where(x <= box.lower, -1, x >= box.upper).astype(history.active.sides.dtype)
+        sides, history = NonlinearProgram(problem, state.x).sides(state.here.x), state.history
         active = replace(history.active, rows=history.active.rows | (multipliers > 0), sides=sides)
         history = replace(history, multipliers=multipliers, active=active)
         if isinstance(previous.state, SQPState):
@@ -182,7 +181,7 @@ class SQP(Method, HasMultipliers, HasWarmStart):
         state = replace(state, optimality=optimality, infeasibility=evidence)
         may_end = ~history.in_restoration & ~restarts
         converged = may_end & termination.meets_kkt(state, errors, step, last_optimality)
-        check = termination.second_order(state, model, step, converged)
+        check = termination.second_order(state, model, units, converged)
         departs = check.is_concave | check.has_fallen
         status = termination.status(
             state,

@@ -73,13 +73,17 @@ def check_tangents(
 ) -> TangentCheck:
     """Probe along conjugate tangents, and then backtrack along Newton's step."""
     x, eps, one = here.x, nlp.eps, jnp.ones((), here.x.dtype)
+    scale, slope = jnp.abs(x) + typical_size, here.lagrangian_gradient(one, multipliers)
+    # At a cusp the multipliers grow without limit, and the model's units hide that a bound holds.
+    small = tolerances.NEGLIGIBLE_SLOPE(eps) * max_norm(here.gradient * scale)
+    is_free = (active.sides == 0) & ~(nlp.box.blocks(x, -slope) & (abs(slope) * scale > small))
 
     def lagrangian(point: Evaluation) -> Iterate:
-        gradient = point.lagrangian_gradient(one, multipliers) * (active.sides == 0)
+        gradient = point.lagrangian_gradient(one, multipliers) * is_free
         value = point.value.astype(x.dtype) + dot(multipliers, point.c)
         return Iterate(x=point.x, value=value, gradient=gradient, optimality=one)
 
-    origin, scale = lagrangian(here), jnp.abs(x) + typical_size
+    origin = lagrangian(here)
     value_size = abs(origin.value) + dot(
         jnp.abs(multipliers), matvec(jnp.abs(here.jacobian), jnp.abs(x))
     )
@@ -110,7 +114,7 @@ def check_tangents(
         searches = could_show & ~now.found.is_concave & ~now.found.has_fallen
         return now.check.is_under_way | (searches & (now.alpha > _SHORTEST))
 
-    inward = jnp.where(x - nlp.box.lower > nlp.box.upper - x, -one, one) * (active.sides == 0)
+    inward = jnp.where(x - nlp.box.lower > nlp.box.upper - x, -one, one) * is_free
     tangents = _tangents(inward * tolerances.NEAREST_PROBE(eps) * scale, here, active, eps)
     axes = replace(ConjugateAxes.begin(x)[0], directions=tangents)
     check = replace(

@@ -14,6 +14,7 @@ from jaxopt_lectures.constrained.sqp.model import (
     NonlinearProgram,
     QuadraticModel,
     TypicalSizes,
+    Units,
 )
 from jaxopt_lectures.constrained.sqp.state import SQPState
 from jaxopt_lectures.constrained.sqp.subproblem import QPStep
@@ -94,17 +95,18 @@ class SQPTermination:
         return meets
 
     def second_order(
-        self, state: SQPState, model: QuadraticModel, step: QPStep, converged: jax.Array
+        self, state: SQPState, model: QuadraticModel, units: Units, converged: jax.Array
     ) -> TangentCheck:
         """Of a run that has `converged` by its errors, which saddles and valleys' floors do too."""
-        here, no = state.here, jnp.array(False)
-        active, none = strongly_active(model, step), TangentCheck.none(here)
+        here, multipliers, no = state.here, state.history.multipliers, jnp.array(False)
+        active = strongly_active(model, multipliers * units.c / units.f, self.nlp.sides(here.x))
+        none = TangentCheck.none(here)
         if self.hessian == "exact":
             converged = when(converged, lambda: ~is_clearly_convex(model, active), no)
         elif self.method.tol is not None:
             return none
         size = state.typical.sizes(self.nlp, 0 * here.x, high=1)
-        given = self.nlp, here, state.history.multipliers, active, size
+        given = self.nlp, here, multipliers, active, size
         found = when(
             converged, lambda: check_tangents(*given, state.departures < _MOST_SADDLES), none
         )

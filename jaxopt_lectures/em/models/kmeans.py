@@ -20,11 +20,12 @@ from jaxopt_lectures.em.steps.blocks import Block, Blocks
 from jaxopt_lectures.em.steps.probabilities import is_empty, normalise_logs, ratio
 from jaxopt_lectures.linalg.products import matmul, sums_by_label
 from jaxopt_lectures.pytrees.records import Scalar, spec
-from jaxopt_lectures.pytrees.trees import constant, when
+from jaxopt_lectures.pytrees.trees import apart, constant, get_row, when
 
 _WRITTEN_OUT = 8  # Beyond this dimension the distances come from a matrix product.
 # With so many points, and means of so few entries in all, a kernel gives each point a lane.
 _MANY_POINTS, _FEW_ENTRIES = 4096, 8192
+_TILE = 4  # Points that share each load of the means.
 
 
 @spec
@@ -112,6 +113,10 @@ class KMeans(Model):
             residual_sums = matmul(shares, points - centre) - counts[:, None] * (x - centre)
             return (counts, residual_sums), -jnp.sum(logs * block.is_new)
 
+        if self.sigma is None and x.size <= _FEW_ENTRIES:
+            blocks = Blocks(self._count, x.shape[1], tile=_TILE).as_kernel_for(self.data)
+            if blocks.is_kernel:
+                return blocks.fold(lambda b: _point_by_point(self._points(b, x), b.is_new, x))
         return self._blocks.fold(hard if self.sigma is None else soft)
 
     def _maximise(self, x: jax.Array, stats: Any, floor: None) -> jax.Array:
@@ -147,6 +152,30 @@ class KMeans(Model):
         return Memberships(log_likelihood=logs, probabilities=shares.T, labels=labels)
 
 
+def _point_by_point(
+    points: jax.Array, is_new: jax.Array, means: jax.Array
+) -> tuple[Any, jax.Array]:
+    """The hard E-step for a kernel, which then reads each point once and stores nothing for it."""
+    columns = apart(jnp.transpose, constant(means))
+
+    def take_in(totals: Any, rows: Any) -> tuple[Any, None]:
+        (tables, squares), (points, weights) = totals, rows
+        labels = _lowest(jnp.sum((columns - constant(points)[:, :, None]) ** 2, axis=1))
+        for point, weight, label in zip(points, weights, labels, strict=True):
+            offset = weight * (point - get_row(means, label))
+            tables = tuple(
+                table.at[label].add(new, mode="clip")
+                for table, new in zip(tables, (weight, offset), strict=True)
+            )
+            squares += offset**2
+        return (tables, squares), None
+
+    start = jax.tree.map(jnp.zeros_like, ((means[:, 0], means), means[0]))
+    rows = points.reshape(-1, _TILE, means.shape[1]), is_new.astype(means.dtype).reshape(-1, _TILE)
+    tables, squares = lax.scan(take_in, start, rows)[0]
+    return tables, jnp.sum(squares)
+
+
 def _centre(means: jax.Array) -> jax.Array:
     """The mean that is nearest their own mean: a point in the bulk, whatever the outliers."""
     means = constant(means)
@@ -180,12 +209,17 @@ def _labels(points: jax.Array, means: jax.Array) -> jax.Array:
         and means.size <= _FEW_ENTRIES
     ):
         return jax.vmap(fused(_label, _label, lanes=32), (0, None))(points, means)
-    distances = _squared_distances(points, means)
+    return _lowest(_squared_distances(points, means))
+
+
+def _lowest(distances: jax.Array) -> jax.Array:
+    """The place of the least along the last axis."""
+    count = distances.shape[-1]
     # Positive floats are ordered like their bits. With the index in the last few of these, a
     # minimum of integers does the work of `argmin`, which XLA does not vectorise.
     bits = lax.bitcast_convert_type(distances, f"int{8 * distances.itemsize}")
-    mask = (1 << (len(means) - 1).bit_length()) - 1
-    if mask * jnp.finfo(means.dtype).eps > 1e-5:  # That would cost too many digits.
-        return jnp.argmin(distances, axis=1).astype(jnp.int32)
-    tagged = (bits & ~mask) | jnp.arange(len(means), dtype=bits.dtype)
-    return (jnp.min(tagged, axis=1) & mask).astype(jnp.int32)
+    mask = (1 << (count - 1).bit_length()) - 1
+    if mask * jnp.finfo(distances.dtype).eps > 1e-5:  # That would cost too many digits.
+        return jnp.argmin(distances, axis=-1).astype(jnp.int32)
+    tagged = (bits & ~mask) | jnp.arange(count, dtype=bits.dtype)
+    return (jnp.min(tagged, axis=-1) & mask).astype(jnp.int32)

@@ -24,6 +24,7 @@ _ONE_GROUP = 32  # More blocks than this are summed in groups, which keeps float
 _LANE_ENTRIES, _MOST_LANE_ENTRIES = 2**11, 2**14
 _LANES, _FEWEST_LANES = 32, 4  # The most to ask for, and the groups that are worth a vector.
 _GROUPS = 64  # A multiple of this fills the vectors of a few cores.
+_MOST_IN_TILES = 1024  # Points that are summed one after another.
 _LEAST_ENTRIES = 2**14  # Less work is not worth a kernel.
 
 
@@ -49,13 +50,14 @@ class Blocks:
 
     Work that `is_light` touches each number only once or twice. Its blocks may outgrow the cache,
     and then XLA shares each among the cores. With `is_kernel`, `fold` is a kernel that gives each
-    lane a group of small blocks.
+    lane a group of small blocks; or each core, for work that takes a `tile` of points at a time.
     """
 
     count: int
     width: int
     is_light: bool = False
     is_kernel: bool = False
+    tile: int = 0
 
     def as_kernel_for(self, data: Any) -> "Blocks":
         """Where `data` are large, and lie whole in the memory of one CPU."""
@@ -69,10 +71,11 @@ class Blocks:
     def _plan(self) -> tuple[int, int, int]:
         """The groups, the blocks in each, and the points in a block."""
         if self.is_kernel:
-            blocks = -(-self.count // max(_LANE_ENTRIES // self.width, 1))
+            most = _MOST_IN_TILES if self.tile else max(_LANE_ENTRIES // self.width, 1)
+            blocks, tile = -(-self.count // most), max(self.tile, 1)
             groups = _GROUPS * -(-math.isqrt(blocks) // _GROUPS)
             members = max(blocks // groups, 1)
-            size = -(-self.count // (groups * members))
+            size = -(-self.count // (groups * members * tile)) * tile
             return -(-self.count // (size * members)), members, size
         entries, fewest, most = _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
         if self.is_light and jax.default_backend() == "cpu":
@@ -88,7 +91,9 @@ class Blocks:
         length = size // stripes
         first = jnp.minimum(index * length, self.count // stripes - length)
         is_new = first + jnp.arange(length, dtype=jnp.int32) >= index * length
-        return Block(first, size, stripes, jnp.tile(is_new, stripes), self.is_kernel)
+        return Block(
+            first, size, stripes, jnp.tile(is_new, stripes), self.is_kernel and not self.tile
+        )
 
     def fold(self, measure: Callable[[Block], T], merge: Callable[[T, T], T] = add) -> T:
         """The sum of `measure` over the blocks, or its `merge`, to which zeros are neutral."""
@@ -109,6 +114,7 @@ class Blocks:
             return fold_blocks(lambda index: measure(self._block(index)), indices, merge)
 
         is_wide = groups >= _FEWEST_LANES and size * self.width <= _MOST_LANE_ENTRIES
+        is_wide &= not self.tile
         indices = jnp.arange(groups, dtype=jnp.int32)
         parts = in_lanes(of_group, indices, _LANES if is_wide else 1)
         return fold_blocks(lambda k: jax.tree.map(lambda part: part[k], parts), indices, merge)
