@@ -9,7 +9,7 @@ import jax.scipy.linalg
 from jax import lax
 
 from jaxopt_lectures.linalg.lapack import SMALL_ORDER, library_call
-from jaxopt_lectures.linalg.products import diagonal, dot, matmul, outer
+from jaxopt_lectures.linalg.products import diagonal, dot, matmul, vecmat
 from jaxopt_lectures.pytrees.trees import get_row, set_row
 
 
@@ -80,16 +80,16 @@ def _solve_large(matrix: jax.Array, rhs: jax.Array) -> tuple[jax.Array, jax.Arra
 
 
 def _eliminate(matrix: jax.Array, rhs: jax.Array) -> jax.Array:
-    """[R | R⁻ᵀB], by factoring A = RᵀR row by row with B alongside."""
-    order = len(matrix)
-    columns = jnp.arange(order + rhs.shape[1])
+    """[R | R⁻ᵀB], by factoring A = RᵀR row by row with B alongside. Each row is written once:
+    Golub and Van Loan (2013), section 4.2.5."""
+    given = jnp.concatenate([matrix, rhs], axis=1)
+    columns = jnp.arange(given.shape[1])
 
     def eliminate(j: jax.Array, table: jax.Array) -> jax.Array:
-        row = get_row(table, j)
-        row = jnp.where(columns >= j, row / jnp.sqrt(get_row(row, j)), 0)
-        return set_row(table - outer(row[:order], row), j, row)
+        row = get_row(given, j) - vecmat(get_row(table.T, j), table)
+        return set_row(table, j, jnp.where(columns >= j, row / jnp.sqrt(get_row(row, j)), 0))
 
-    return lax.fori_loop(0, order, eliminate, jnp.concatenate([matrix, rhs], axis=1))
+    return lax.fori_loop(0, len(matrix), eliminate, jnp.zeros_like(given))
 
 
 def _solve_small(matrix: jax.Array, rhs: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -20,7 +20,7 @@ from jaxopt_lectures.core.solver import Method, is_running
 from jaxopt_lectures.core.status import Status, first_that_holds
 from jaxopt_lectures.linalg.products import max_norm
 from jaxopt_lectures.linalg.tolerances import Tolerance, eps_of
-from jaxopt_lectures.pytrees.trees import select
+from jaxopt_lectures.pytrees.trees import seldom, select
 
 # The error that ends a run at once, and the steps without progress after which a larger one does.
 _SOLUTION = (tolerances.SOLUTION_GOAL, 2)
@@ -99,9 +99,13 @@ def with_polished(
     solution = replace(state.solution, point=(point.x, point.z, residuals), error=error)
     status = jnp.where(is_solved, Status.CONVERGED.value, state.status)
     is_better = is_solved | (~is_running(state) & (error <= state.solution.error))
-    # The run's own point may use the margin on its limits, which must be small beside the room.
-    miss = residuals_of(scaled, Candidate.at(scaled, x, z, scaled.cones.is_equality)).primal
-    stalls = ~is_running(state) & (miss > tolerances.ACCEPTABLE_ERROR(eps_of(error)))
+
+    def misses() -> jax.Array:
+        """The run's point may use the margin on its limits, if it is small beside the room."""
+        miss = residuals_of(scaled, Candidate.at(scaled, x, z, scaled.cones.is_equality)).primal
+        return miss > tolerances.ACCEPTABLE_ERROR(eps_of(error))
+
+    stalls = seldom(~is_running(state) & ~is_better, misses, jnp.array(False))
     unpolished = replace(state, status=jnp.where(stalls, Status.STALLED.value, state.status))
     return select(is_better, replace(state, solution=solution, status=status), unpolished)
 
