@@ -13,6 +13,7 @@ from jaxopt_lectures.compiler.lowering.interpreter import RULES
 from jaxopt_lectures.compiler.pipeline import generate
 from jaxopt_lectures.compiler.targets import cuda
 from jaxopt_lectures.compiler.targets.cpu import Cpu, CpuKernel, host, usable_cores
+from jaxopt_lectures.pytrees.host import aligned_empty
 
 Kernel = CpuKernel | cuda.CudaKernel
 
@@ -25,7 +26,6 @@ _CACHED_BYTES_A_LANE = 2**18  # A vector of larger solves falls out of the cache
 _LONG_SCAN = 100  # Steps.
 _LARGEST_A_THREAD, _MOST_BYTES_A_THREAD = 2**11, 2**13  # On a GPU.
 _MOST_VECTORS = 2  # Side by side: more would not fit the registers.
-_ALIGNMENT = 64  # At this, JAX takes a NumPy array without a copy.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,11 +172,6 @@ def run_on_host(
         np.require(x, aval.dtype, ["C", "A"]) if k in kernel.arguments else None
         for k, (x, aval) in enumerate(zip(operands, closed.in_avals, strict=True))
     ]
-    outputs = [_aligned((rows, *aval.shape), aval.dtype) for aval in closed.out_avals]
+    outputs = [aligned_empty((rows, *aval.shape), aval.dtype) for aval in closed.out_avals]
     kernel.run(inputs + outputs, rows, threads)
     return outputs
-
-
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    memory = np.empty(int(np.prod(shape)) * dtype.itemsize + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)

@@ -13,8 +13,9 @@ import numpy as np
 
 from jaxopt_lectures.core.batch import Batch
 from jaxopt_lectures.drivers.devices import Devices, put
+from jaxopt_lectures.drivers.table import ResultTable
 from jaxopt_lectures.pytrees.records import PyTree
-from jaxopt_lectures.pytrees.trees import bits_of, from_bits, key_type, shape_of_bits
+from jaxopt_lectures.pytrees.trees import bits_of, from_bits, key_type
 
 _CHUNKS_PER_THREAD = 4  # More would even out the load better, but each costs time in Python.
 _LONGEST_CHUNK = 4096  # Bounds the memory in flight.
@@ -69,18 +70,15 @@ def in_chunks(
     first = jax.device_put(first, device) if device and not devices else first
     lowered = _on_leaves.lower(call, shared, *first)
     compiled, x64 = lowered.compile(), jax.enable_x64.value
-    shapes, outline = jax.tree.flatten(lowered.out_info)
-    table = [np.empty((size, *like.shape[1:]), like.dtype) for like in map(shape_of_bits, shapes)]
+    table = ResultTable(lowered.out_info, size)
 
     def work(first: int, count: int) -> None:
         with jax.enable_x64(x64):
-            chunk = jax.tree.leaves(compiled(shared, *inputs(first, count)))
-        for column, part in zip(table, jax.block_until_ready(chunk), strict=True):
-            column[first : first + count] = np.asarray(bits_of(part))[:count]
+            chunk = compiled(shared, *inputs(first, count))
+            table.write(first, count, jax.block_until_ready(chunk))
 
     _share_out(work, size, min(fewest or length, length), length, min(threads, size), bool(devices))
-    results = map(from_bits, jax.device_put(table, device), map(key_type, shapes))
-    return jax.tree.unflatten(outline, results)
+    return table.read(device=device)
 
 
 def _share_out(

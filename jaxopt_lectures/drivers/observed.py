@@ -17,7 +17,7 @@ from jaxopt_lectures.core.result import Result
 from jaxopt_lectures.core.solver import is_running
 from jaxopt_lectures.drivers import segments
 from jaxopt_lectures.drivers.checkpoints.manager import CheckpointManager, Snapshot
-from jaxopt_lectures.drivers.devices import Devices, is_under_trace, spans_hosts, to_host
+from jaxopt_lectures.drivers.devices import Devices, is_under_trace, spans_hosts
 from jaxopt_lectures.drivers.engines import Engine, call_once, if_possible
 from jaxopt_lectures.drivers.loop import Progress, Task
 from jaxopt_lectures.drivers.observer import Observer, ProgressBar, SegmentSpan
@@ -29,8 +29,9 @@ from jaxopt_lectures.drivers.schedule import (
     run_single,
     single_request,
 )
+from jaxopt_lectures.drivers.table import ResultTable
 from jaxopt_lectures.pytrees.records import PyTree
-from jaxopt_lectures.pytrees.trees import bytes_in, from_bits, key_type
+from jaxopt_lectures.pytrees.trees import bytes_in
 
 # Without a callback a batch goes in sub-batches: of at most so many solves for each core, or on an
 # accelerator 16 times that, and with states of at most so many bytes.
@@ -72,6 +73,22 @@ class SubBatch:
 
     def report(self, progress: Progress) -> Result:
         return self._apply(segments.report, (self.task.once_begun(), self._own(progress)))
+
+
+class _EndedSolves:
+    """The results of the first solves in a batch of `size`."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._count = size, 0
+
+    def append(self, part: Result) -> None:
+        if not self._count:
+            self._table = ResultTable(part, self._size)
+        self._table.write(self._count, len(part.status), part)
+        self._count += len(part.status)
+
+    def so_far(self) -> Result:
+        return self._table.read(self._count)
 
 
 def run_observed(
@@ -144,7 +161,9 @@ def _in_segments(
 ) -> Result:
     batch, size = Batch.of(task), 1 if plan is None else plan.size
     saved = manager.resume(batch, plan is not None, observer.is_shared) if manager else None
-    ended: list[Result] = [] if saved is None or saved.ended is None else [saved.ended]
+    ended = _EndedSolves(size)
+    if saved is not None and saved.ended is not None:
+        ended.append(saved.ended)
     first, last_call = 0 if saved is None else saved.first, -1
     length, at_once = 1, 0
 
@@ -155,15 +174,16 @@ def _in_segments(
     while first < size:
         began = observer.now()
         count = saved.count if saved else min(_sub_batch_size(batch, observer, plan), size - first)
-        # Short solves run as in a batch that nobody watches, which moves no states. The last
-        # sub-batch never does, since a checkpoint ends with its states.
-        if parts := min(at_once, (size - first - 1) // count) * (observer.every is None):
+        # Short solves run as in a batch that nobody watches, which moves no states. A checkpoint
+        # ends with the states of the last sub-batch, so that one is held back.
+        available = (size - first - (manager is not None)) // count
+        if parts := min(at_once, available) * (observer.every is None):
             if manager is not None and manager.is_overdue():
                 manager.save_if_cheap(functools.partial(_at_its_start, rows(count), first, ended))
-            ended.append(rows(parts * count).run())
+            ended.append(latest := rows(parts * count).run())
             first, at_once = first + parts * count, _how_many_at_once(parts, observer.since(began))
             if observer.bar is not None:
-                observer.bar.show(first, f"step {np.max(np.asarray(ended[-1].num_steps))}")
+                observer.bar.show(first, f"step {np.max(np.asarray(latest.num_steps))}")
             continue
         sub_batch = rows(count)
         progress = saved.progress if saved else sub_batch.begin()
@@ -182,8 +202,10 @@ def _in_segments(
         length, last_call = int(span.origin) if at_once else 1, int(span.last_call)
         if (first := first + count) == size and manager is not None:
             manager.save(snapshot())
+        if count == size:
+            return sub_batch.report(progress)
         ended.append(sub_batch.report(progress))
-    return _joined(ended)
+    return ended.so_far()
 
 
 def _how_many_at_once(parts: int, milliseconds: float) -> int:
@@ -191,13 +213,13 @@ def _how_many_at_once(parts: int, milliseconds: float) -> int:
     return min(int(parts * _AT_ONCE_TIME / max(milliseconds, 1)), _MOST_AT_ONCE)
 
 
-def _at_its_start(sub_batch: SubBatch, first: int, ended: list[Result]) -> Snapshot:
+def _at_its_start(sub_batch: SubBatch, first: int, ended: _EndedSolves) -> Snapshot:
     progress = sub_batch.begin()
     return _snapshot(first, len(progress.state.status), ended, progress, progress.state.x)
 
 
-def _snapshot(first: int, count: int, ended: list[Result], *rest: Any) -> Snapshot:
-    return Snapshot(first, count, _joined(ended) if ended else None, *rest)
+def _snapshot(first: int, count: int, ended: _EndedSolves, *rest: Any) -> Snapshot:
+    return Snapshot(first, count, ended.so_far() if first else None, *rest)
 
 
 def _sub_batch_size(batch: Batch, observer: Observer, plan: BatchPlan | None) -> int:
@@ -206,11 +228,3 @@ def _sub_batch_size(batch: Batch, observer: Observer, plan: BatchPlan | None) ->
     most = _SUB_BATCH_SOLVES * plan.workers * (1 if jax.default_backend() == "cpu" else 16)
     own = bytes_in(segments.begin.eval_shape(batch.one)) + batch.row_bytes
     return max(min(most, _SUB_BATCH_BYTES // own), plan.workers)
-
-
-def _joined(results: list[Result]) -> Result:
-    def join(*parts: Any) -> jax.Array:
-        whole = np.concatenate([to_host(part) for part in parts])
-        return from_bits(jax.device_put(whole), key_type(parts[0]))
-
-    return results[0] if len(results) == 1 else jax.tree.map(join, *results)

@@ -1,4 +1,4 @@
-"""Calls NumPy code from a compiled program."""
+"""Between NumPy and JAX: calls from a compiled program, and arrays that both can use."""
 
 import collections
 import functools
@@ -70,3 +70,9 @@ def with_own_exceptions(driver: Callable[P, R]) -> Callable[P, R]:
             raise
 
     return call
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array that JAX on a CPU takes without a copy, since it begins on a cache line."""
+    memory = np.empty(int(np.prod(shape)) * dtype.itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
