@@ -2,6 +2,9 @@
 
 import functools
 import itertools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -19,7 +22,8 @@ from jaxopt_lectures.evolution.symbolic.tuning import error_of, tuned
 from jaxopt_lectures.linalg.tolerances import eps_of
 from jaxopt_lectures.problems.objective import Objective
 from jaxopt_lectures.pytrees.records import record
-from jaxopt_lectures.pytrees.trees import blank, select
+from jaxopt_lectures.pytrees.trees import is_key, select
+from jaxopt_lectures.tracing.quirks import setting
 
 _ISLAND = 200  # Members on each.
 _PARSIMONY = (0.05, 0.5)  # What a node costs in ln(error), from the first island to the last.
@@ -28,6 +32,7 @@ _TUNED = 10  # One member in so many has its constants tuned in a generation,
 _TUNING_POINTS, _TUNING_STEPS = 32, 8  # on so few points, in so many steps.
 _PATIENCE, _GAIN = 15, 0.5  # A population that gains no more than this in ln(error) is replaced.
 _AFTER_EXACT = 12  # Generations in which an exact formula may still shrink.
+_GENERATOR = "philox2x32"  # It compiles in half the time of JAX's default, which needs loops.
 _OUTSIDE = Objective(None)
 
 
@@ -36,7 +41,7 @@ class ParetoFront:
     """For each size the best tree so far, and its error relative to the target's variance."""
 
     trees: Expression
-    errors: jax.Array
+    errors: Any
 
 
 def exact_error(dtype: Any) -> float:
@@ -68,52 +73,82 @@ def search(
         tol=_GAIN,
         max_steps=2**30,
     )
-    trees = blank(jax.eval_shape(genome.sample, key), genome.max_size)
-    fronts = [ParetoFront(trees=trees, errors=jnp.full(genome.max_size, jnp.inf, X.dtype))] * len(
-        targets
-    )
+    none = np.zeros((genome.max_size,) * 2, np.int32), np.zeros((genome.max_size,) * 2, X.dtype)
+    empty = ParetoFront(trees=Expression(*none), errors=np.full(genome.max_size, np.inf, X.dtype))
+    fronts = [jax.device_put(empty)] * len(targets)
+    entropy = np.asarray(jax.random.key_data(key) if is_key(key) else key).tolist()
+
+    def seed(generation: int) -> np.uint32:
+        return np.random.SeedSequence([*entropy, generation]).generate_state(1)[0]
+
+    fresh, breed, judge = map(_jitted, (_fresh, _bred, _judged))
+    if not setting("jax_disable_jit"):
+        with ThreadPoolExecutor(1) as pool:  # XLA compiles one stage while Python traces the next.
+            state = _compile_in(pool, fresh, solver, seed(0))
+            brood = _compile_in(pool, breed, solver, state, X, targets[0])
+            _compile_in(pool, judge, solver, *brood, fronts[0], X, targets[0])
+
     done = exact = 0
     # The first target has every other turn.
     turns = itertools.cycle([turn for other in range(len(targets)) for turn in (other, 0)][1:])
     while done < generations and not exact:
-        turn, state = next(turns), _fresh(solver, jax.random.fold_in(key, done))
+        turn, state = next(turns), fresh(solver, seed(done))
         while done < generations and exact < _AFTER_EXACT and int(state.status) == Status.RUNNING:
-            generation = _compiled_generation(jax.default_backend())
-            state, fronts[turn] = generation(solver, state, fronts[turn], X, targets[turn])
+            brood = breed(solver, state, X, targets[turn])
+            state, fronts[turn] = judge(solver, *brood, fronts[turn], X, targets[turn])
             done += 1
             exact += np.min(np.asarray(fronts[turn].errors)) < exact_error(X.dtype)
     return jax.device_get(fronts), done
 
 
-@jax.jit
-def _fresh(solver: GeneticAlgorithm, key: jax.Array) -> GeneticState:
-    return solver.init(_OUTSIDE, None, key)
-
-
 @functools.cache
-def _compiled_generation(backend: str) -> Any:
+def _jitted(stage: Callable[..., Any]) -> Any:
     """On a CPU, LLVM's full effort takes a third longer, for a generation that is no faster."""
-    options = {"xla_backend_optimization_level": 1} if backend == "cpu" else None
-    return jax.jit(_generation, compiler_options=options)
+    options = {"xla_backend_optimization_level": 1} if jax.default_backend() == "cpu" else None
+    return jax.jit(stage, compiler_options=options)
 
 
-def _generation(
-    solver: GeneticAlgorithm,
-    state: GeneticState,
-    front: ParetoFront,
-    X: jax.Array,
-    target: jax.Array,
-) -> tuple[GeneticState, ParetoFront]:
+def _compile_in(pool: ThreadPoolExecutor, function: Any, *arguments: Any) -> Any:
+    """Fills JAX's cache for a later call, and returns the shapes of its outputs."""
+    traced = function.trace(*arguments)
+    pool.submit(traced.lower().compile)
+    return traced.out_info
+
+
+def _fresh(solver: GeneticAlgorithm, seed: jax.Array) -> GeneticState:
+    birth, key = jax.random.split(jax.random.key(seed, impl=_GENERATOR))
+    return replace(solver.init(_OUTSIDE, None, birth), key=key)
+
+
+def _bred(
+    solver: GeneticAlgorithm, state: GeneticState, X: jax.Array, target: jax.Array
+) -> tuple[GeneticState, Expression, jax.Array]:
+    """The next generation's trees, and the few points on which it pairs and tunes them."""
     genome = solver.genome
     assert isinstance(genome, Tree)
     trees, state = solver._asked(_OUTSIDE, state)
-    keys = jax.random.split(jax.random.fold_in(state.key, 5), 4)
-    for_choice, for_points, for_constants, for_pairs = keys
+    for_points, for_pairs = jax.random.split(jax.random.fold_in(state.key, 5))
     points = jax.random.permutation(for_points, len(target))[:_TUNING_POINTS]
     if {"*", "/"} & set(genome.operators):  # They take the places of some children.
         count = len(trees.nodes) // _PAIRED
         pairs = best_pairs(genome, trees, for_pairs, X[points], target[points], count)
         trees = jax.tree.map(lambda rows, new: rows.at[: len(new)].set(new), trees, pairs)
+    return state, trees, points
+
+
+def _judged(
+    solver: GeneticAlgorithm,
+    state: GeneticState,
+    trees: Expression,
+    points: jax.Array,
+    front: ParetoFront,
+    X: jax.Array,
+    target: jax.Array,
+) -> tuple[GeneticState, ParetoFront]:
+    """Scores the `trees`, tunes the constants of some, and adds the best to the `front`."""
+    genome = solver.genome
+    assert isinstance(genome, Tree)
+    for_choice, for_constants = jax.random.split(jax.random.fold_in(state.key, 6))
     errors_of = functools.partial(map_rows, lambda tree: ranked(error_of(genome, tree, X, target)))
     errors, sizes = errors_of(trees), genome.size(trees)
     parsimony = jnp.resize(np.geomspace(*_PARSIMONY, solver.islands), errors.shape)
