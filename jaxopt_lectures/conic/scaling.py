@@ -73,12 +73,13 @@ def _equilibrate(
     form: StandardForm, rows: jax.Array, columns: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Ruiz's method (2001) on the general rows. Bounds follow their variables."""
-    count = form.C.num_general
+    count, sizes = form.C.num_general, abs(form.C.columns)
     cones = form.cones if form.box is None else replace(form.cones, cones=form.cones.cones[:-1])
 
     def norms(units: tuple[jax.Array, jax.Array], _: jax.Array) -> tuple[jax.Array, jax.Array]:
-        scaled = rescaled(form.C.columns, units[1], units[0])
-        return cones.pooled(largest(scaled, 0)), or_one(largest(scaled, 1))
+        rows, columns = units
+        of_rows = rows * largest(rescaled(sizes, columns, None), 0)
+        return cones.pooled(of_rows), or_one(columns * largest(rescaled(sizes, None, rows), 1))
 
     dense, columns = ruiz(norms, (rows[:count], columns), _PASSES)
     sides = rows[count:].reshape(-1, len(columns)) / or_one(columns)

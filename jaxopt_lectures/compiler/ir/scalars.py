@@ -254,9 +254,9 @@ def minimum(a: Expr, b: Operand) -> Expr:
 def _extreme(op: str, a: Expr, b: Expr) -> Expr:
     if a.dtype.kind != "f":
         return (a | b if op == "max" else a & b) if a.dtype == BOOL else apply(op, a, b)
-    if op == "max" and _is_magnitude(a) and _is_magnitude(b):
+    if op == "max" and is_magnitude(a) and is_magnitude(b):
         # Magnitudes are ordered like their bits, with NaN on top.
-        return apply("bitcast", apply(op, bits_of(a), bits_of(b)), dtype=a.dtype, detail="size")
+        return as_magnitude(apply(op, bits_of(a), bits_of(b)), a.dtype)
     for bound, x in ((a, b), (b, a)):
         if bound.is_constant and not np.isnan(bound.detail):
             beyond = bound > x if op == "max" else bound < x
@@ -266,7 +266,12 @@ def _extreme(op: str, a: Expr, b: Expr) -> Expr:
     return apply(op, a, b)
 
 
-def _is_magnitude(x: Expr) -> bool:
+def as_magnitude(bits: Expr, dtype: np.dtype) -> Expr:
+    """The float with these bits, whose sign is known to be clear."""
+    return apply("bitcast", bits, dtype=dtype, detail="size")
+
+
+def is_magnitude(x: Expr) -> bool:
     return x.op == "abs" or (x.op == "bitcast" and x.detail == "size")
 
 

@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 
 from jaxopt_lectures.compiler.ir.indices import Index, Position, Shape, flatten
-from jaxopt_lectures.compiler.ir.scalars import Expr, constant, fma, from_parts, parts
+from jaxopt_lectures.compiler.ir.scalars import (
+    Expr,
+    as_magnitude,
+    bits_of,
+    constant,
+    fma,
+    from_parts,
+    is_magnitude,
+    parts,
+)
 from jaxopt_lectures.compiler.ir.statements import Write
 from jaxopt_lectures.compiler.lowering.builder import Array, Builder, positions, writes_of
 from jaxopt_lectures.compiler.lowering.elementwise import convert_array, scalar_rule
@@ -75,10 +84,12 @@ def reduce(
         address = flatten(position, out.shape)
         if not inner:
             return writes_of(buffer, address, _fold(op, terms))
-        starts = parts(identity_of(op, out.dtype))
-        totals = [Expr("accumulator", start.dtype, detail=start) for start in starts]
         new = terms[0] if len(terms) == 1 else (_fold(op, terms),)
-        writes = writes_of(buffer, address, _take_in(op, from_parts(*totals), new))
+        is_norm = op == "max" and is_magnitude(new[0])  # These compare as integers, more cheaply.
+        starts = parts(constant(0, out.dtype) if is_norm else identity_of(op, out.dtype))
+        totals = [Expr("accumulator", start.dtype, detail=start) for start in starts]
+        old = as_magnitude(bits_of(totals[0]), out.dtype) if is_norm else from_parts(*totals)
+        writes = writes_of(buffer, address, _take_in(op, old, new))
         for write, total in zip(writes, totals, strict=True):
             write.accumulator, write.is_sum = total, op == "add" and total.dtype.kind == "f"
         return writes
