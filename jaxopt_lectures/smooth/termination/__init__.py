@@ -14,7 +14,7 @@ With ε the dtype's epsilon, an entry of x has the size s = |x| + t. Its typical
    the probe suggests, which frees variables whose scale the method had misjudged.
 4. More probes then give Newton's step (`newton_check`). The run takes it if it gains more than
    rounding, and follows any negative curvature. It has converged at a stationary point where
-   neither is left.
+   neither is left. A long run also halts for that step at intervals.
 
 No test involves the objective's units.
 """
