@@ -1,4 +1,5 @@
 import collections
+import gc
 import itertools
 import os
 import shutil
@@ -12,6 +13,9 @@ import jax
 import pytest
 
 jax.config.update("jax_enable_x64", True)
+# Tracing makes millions of objects that live on, and searching them for cycles would take a sixth
+# of the time.
+gc.set_threshold(200_000)
 
 
 def _sample_of_this_commit():
