@@ -451,8 +451,8 @@ def test_strict_settings_of_jax(entry):
     assert_status(result, entry.ending)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_checkpoint_of_an_earlier_format_resumes(entry, solver_name, version, tmp_path):
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_checkpoint_of_an_earlier_release_resumes(entry, solver_name, version, tmp_path):
     """A release saved each of these after two steps, or at its end if that came sooner."""
     if not (saved := FIXTURES / f"format_{version}" / "solvers" / f"{solver_name}.npz").exists():
         pytest.skip("the solver is newer than this format")

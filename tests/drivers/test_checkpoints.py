@@ -192,7 +192,7 @@ STORED = {
 
 
 @pytest.mark.parametrize("name", STORED)
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_every_format_still_opens(version, name, tmp_path):
     """These files were saved at step 10. Never write them anew: migrate them."""
     folder, seen = shutil.copytree(FIXTURES / f"format_{version}" / name, tmp_path / name), []

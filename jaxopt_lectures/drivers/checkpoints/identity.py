@@ -62,7 +62,7 @@ def _digest(array: Any) -> str:
         return str(np.asarray(array, dtype))
     rows = max(_BYTES_AT_ONCE * len(array) // max(array.nbytes, 1), 1)
     for block in _blocks(array, rows):
-        digest.update(np.ascontiguousarray(block, dtype).reshape(-1).view(np.uint8))
+        digest.update(np.ascontiguousarray(block, dtype).reshape(-1).view(np.uint8).data)
     return f"{dtype}{list(array.shape)} with the digest {digest.hexdigest()[:16]}"
 
 
