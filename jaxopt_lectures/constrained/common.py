@@ -88,6 +88,10 @@ class InfeasibilityEvidence:
     def is_settled(self) -> jax.Array:
         return self.tries >= 2
 
+    def ceiling(self, violation: jax.Array) -> jax.Array:
+        """Once a run has got well below the violation of a trap, it must not be led back there."""
+        return jnp.where(violation < self.least / 2, self.least / 2, jnp.inf)
+
     def perturbed(self, box: Box, x: jax.Array, sizes: jax.Array) -> jax.Array:
         return perturbed_point(box, x, _PERTURBATION * sizes, self.tries + 1)
 

@@ -43,8 +43,9 @@ MESSAGES = {
     'without `nan_policy="omit"`.',
     Status.UNBOUNDED: "The value kept falling as far as the solver could follow it, so there may "
     "be no minimum. Check the objective's sign, or regularise it.",
-    Status.INFEASIBLE: "Found no point that satisfies the constraints. Check that they agree. "
-    "For a `bracket`, the function has the same sign at both ends.",
+    Status.INFEASIBLE: "Found no point that satisfies the constraints. Check that they agree, and "
+    "if they are nonlinear, try other starts. For a `bracket`, the function has the same sign at "
+    "both ends.",
     Status.NOT_CONVEX: "The quadratic program is not convex. Check the sign of `P`.",
     Status.SKIPPED: "Not solved, because `where` left it out.",
 }

@@ -288,3 +288,23 @@ def test_a_raised_penalty_does_not_throw_the_run_into_another_basin():
     )
     assert_solved(jl.solve(hs7, np.full(2, 2.0), jl.QuadraticPenalty()), [0, 3**0.5], 1e-5)
     assert_solved(jl.solve(hs37, np.full(3, 10.0), jl.QuadraticPenalty()), [24, 12, 12], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("solver", "dtype"),
+    [(jl.SQP(), np.float64), (jl.SQP(), np.float32), (jl.AugmentedLagrangian(), np.float64)],
+)
+def test_the_can_of_least_area_from_any_start(solver, dtype):
+    """With no radius its area vanishes, and so does its volume's slope: a trap for every method."""
+    volume, starts = 330e-6, 10 ** np.random.default_rng(0).uniform(-3, 1, (1000, 2))
+    problem = jl.Objective(
+        lambda x: 2 * np.pi * x[0] * (x[0] + x[1]),
+        eq=lambda x: np.pi * x[0] ** 2 * x[1] - volume,
+        bounds=jl.Bounds(0, None),
+    )
+    with jax.enable_x64(dtype == np.float64):
+        runs = jl.solve_batch(problem, jl.each(starts), solver)
+    best = (volume / (2 * np.pi)) ** (1 / 3) * np.array([1, 2])
+    is_right = np.all(np.abs(np.asarray(runs.x) / best - 1) < 1e-3, axis=1)
+    assert np.all(np.where(runs.success, is_right, runs.status == Status.STALLED))
+    assert np.mean(runs.success) > (0.995 if dtype == np.float64 else 0.98)

@@ -42,6 +42,7 @@ from jaxopt_lectures.tracing.quirks import is_refused_mode
 from jaxopt_lectures.training.choice import descent_method
 
 _FIRST_PENALTY, _RESTART_PENALTY = 10.0, 1e4  # A run goes back to the latter after a setback.
+_NEAR = 0.01  # Of the first perturbation.
 
 
 @spec
@@ -161,7 +162,10 @@ class PenaltyMethod(Method, HasMultipliers, HasWarmStart):
         state = state.including(now, unless=escaped)
         evidence = state.infeasibility.after(jnp.max(now.violations), trapped)
         x = jnp.where(escaped, state.outer.anchor, now.x)
-        x = jnp.where(trapped, evidence.perturbed(flat.limits, x, state.outer.scaling.sizes), x)
+        # The second try stays near, under the same penalty: only the violation can lead it back.
+        stays_near = evidence.tries > 0
+        sizes = jnp.where(stays_near, _NEAR, 1) * state.outer.scaling.sizes
+        x = jnp.where(trapped, evidence.perturbed(flat.limits, x, sizes), x)
 
         # Scale anew. The typical size inflates a tiny variable's units, so scale without it too.
         typical_sizes = jnp.stack([state.next_typical_size, jnp.zeros_like(state.typical_size)])
@@ -185,7 +189,9 @@ class PenaltyMethod(Method, HasMultipliers, HasWarmStart):
         outer = replace(
             state.outer,
             multipliers=multipliers * ~trapped,
-            penalty=jnp.where(trapped, _RESTART_PENALTY, penalty),
+            penalty=jnp.where(
+                trapped, jnp.where(stays_near, now.outer.penalty, _RESTART_PENALTY), penalty
+            ),
             scaling=scaling,
             anchor=x,
             follows_full_solve=~is_running(now.inner) & ~escaped & ~trapped,

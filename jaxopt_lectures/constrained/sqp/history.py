@@ -171,7 +171,7 @@ class SQPHistory:
     def with_no_errors(self) -> "SQPHistory":
         """After a move that was no step of SQP, which makes the earlier errors worthless."""
         zero, unknown = jnp.int32(0), jnp.full_like(self.least_error, jnp.inf)
-        return replace(self, least_error=unknown, stagnant_steps=zero, creeping_steps=zero)
+        return replace(self, least_error=unknown, stagnant_steps=zero)
 
     def with_error(
         self, error: jax.Array, fell: jax.Array, step: QPStep, eps: float

@@ -77,8 +77,12 @@ def search(
     step: QPStep,
     alpha: jax.Array,
     forced: jax.Array,
+    most_violation: jax.Array,
 ) -> LineSearch:
-    """Backtrack from `alpha`, or else stay `here`. A `forced` step need only be finite."""
+    """Backtrack from `alpha`, or else stay `here`. A `forced` step need only be finite.
+
+    `most_violation` is in the user's units.
+    """
     nlp, d = merit.nlp, step.d * units.x
     change, length, noise = matvec(here.jacobian, d), max_norm(step.d), merit.noise(here)
     slope = merit.weight * dot(here.gradient, d)
@@ -93,6 +97,7 @@ def search(
         rise, finite = merit.rise(here, there), there.is_finite
         trusted = (alpha == 1) & (length <= tolerances.TINY_STEP(nlp.eps)) & (step.shift <= 1)
         contained = model.violation(there.c / units.c) <= ceiling
+        contained &= jnp.max(nlp.constraints.violations(there.c)) <= most_violation
         falls = contained & (rise <= _ARMIJO * alpha * slope + noise)
         accepted = finite & (falls | trusted | forced)
 

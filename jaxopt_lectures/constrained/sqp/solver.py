@@ -121,7 +121,9 @@ class SQP(Method, HasMultipliers, HasWarmStart):
         # Search along that step for a lower value of the merit function.
         merit = history.merit(nlp, here, units, step, controls.elastic_weight)
         alpha = jnp.minimum(1, history.step_limit / max_norm(step.d * units.x / or_one(sizes)))
-        found = search(merit, here, model, units, step, alpha, forced=state.perturbs)
+        ceiling = state.infeasibility.ceiling(jnp.max(nlp.constraints.violations(here.c)))
+        ceiling = jnp.where(history.in_restoration, jnp.inf, ceiling)
+        found = search(merit, here, model, units, step, alpha, state.perturbs, ceiling)
         there, is_short = found.evaluation, found.alpha * max_norm(step.d) < _SHORT
 
         # Update the multipliers, and any estimate of the Hessian.
@@ -131,7 +133,8 @@ class SQP(Method, HasMultipliers, HasWarmStart):
         # Measure the errors in the KKT conditions, and decide what follows.
         typical = typical.including(there)
         termination = SQPTermination(self, nlp, self.hessian)
-        errors = termination.errors(there, history, is_short * jnp.abs(hessian), typical)
+        is_fresh = is_short & ~_have_shrunk(state.history.multipliers, history.multipliers, units)
+        errors = termination.errors(there, history, is_fresh * jnp.abs(hessian), typical)
         error = jnp.where(history.in_restoration, errors.stationarity, errors.lenient)
         state = replace(
             state,
@@ -180,8 +183,8 @@ class SQP(Method, HasMultipliers, HasWarmStart):
         last_optimality, optimality = state.optimality, _optimality(nlp, here, next_history)
         state = replace(state, optimality=optimality, infeasibility=evidence)
         may_end = ~history.in_restoration & ~restarts
-        converged = may_end & termination.meets_kkt(state, errors, step, last_optimality)
-        check = termination.second_order(state, model, units, converged)
+        converged = may_end & termination.meets_kkt(state, errors, last_optimality)
+        check = termination.second_order(state, model, units, step, converged)
         departs = check.is_concave | check.has_fallen
         status = termination.status(
             state,
@@ -252,6 +255,11 @@ def _scaled_model(
     return QuadraticModel.of(nlp, here, gradient, hessian, units), units, typical
 
 
+def _have_shrunk(old: jax.Array, new: jax.Array, units: Units) -> jax.Array:
+    """Whether a Hessian with the `old` multipliers may be far steeper than with the `new` ones."""
+    return max_norm(old * units.c) > 10 * max_norm(new * units.c) + _SHORT * units.f
+
+
 def _perturbation(
     nlp: NonlinearProgram, state: SQPState, step: QPStep, units: Units, sizes: jax.Array
 ) -> QPStep:
@@ -272,17 +280,21 @@ def _with_refitted_multipliers(
     """The least-squares multipliers at `there`: Nocedal and Wright (2006), section 18.3.
 
     They replace the QP's after a short step, if their signs are right. They also do after a shift
-    of the Hessian, which inflates the QP's, and through them the next Hessian and its shift.
+    of the Hessian, which inflates the QP's, and through them the next Hessian and its shift; and
+    after a step that stopped short of a bound, on which the QP's rely.
     """
-    is_inflated = (step.shift * max_norm(step.d) > _SHORT) & (history.elastic_steps == 0)
+    aimed_at = history.active.sides
+    reached = replace(history.active, sides=aimed_at * (nlp.sides(there.x) != 0))
+    are_wrong = (step.shift * max_norm(step.d) > _SHORT) | jnp.any(reached.sides != aimed_at)
+    are_wrong &= history.elastic_steps == 0
 
     def refitted() -> SQPHistory:
         slope = there.lagrangian_gradient(history.objective_weight, history.multipliers)
         model = QuadraticModel.of(nlp, there, slope, jnp.diag(0 * slope), units)
-        change = least_squares_multipliers(model, history.active, model.g)
+        change = least_squares_multipliers(model, reached, model.g)
         found = (history.multipliers + change * units.f / units.c) * jnp.any(there.gradient != 0)
         signed = jnp.where(nlp.constraints.is_equality, found, jnp.maximum(found, 0))
-        fits = jnp.all(jnp.isfinite(found)) & (jnp.all(signed == found) | is_inflated)
+        fits = jnp.all(jnp.isfinite(found)) & (jnp.all(signed == found) | are_wrong)
         return replace(history, multipliers=jnp.where(fits, signed, history.multipliers))
 
-    return when((is_short | is_inflated) & ~history.in_restoration, refitted, history)
+    return when((is_short | are_wrong) & ~history.in_restoration, refitted, history)

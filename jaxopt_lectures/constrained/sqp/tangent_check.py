@@ -94,7 +94,10 @@ def check_tangents(
         check, measured = last.check.after(origin, probed, scale, eps, last.found.num_evals)
         model = check.directions.model
         is_concave = measured.is_concave & stops_if_concave
-        is_real = check.is_real(value_size, eps) & ~is_concave
+        # Along a flat direction, the slope's rounding promises a fall far beyond the bounds.
+        most_fall = dot(jnp.abs(origin.gradient), jnp.abs(nlp.box.clip(x + model.step) - x))
+        is_real = check.is_real(value_size, eps) & (most_fall > 8 * check.noise(value_size, eps))
+        is_real &= ~is_concave
         found = replace(last.found, is_concave=is_concave, step=model.step, promises_fall=is_real)
         probing = _Progress(
             found=found,

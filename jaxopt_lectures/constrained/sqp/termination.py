@@ -76,9 +76,7 @@ class SQPTermination:
     def is_stuck(self, history: SQPHistory) -> jax.Array:
         return history.stagnant_steps >= _PATIENCE[self.hessian]
 
-    def meets_kkt(
-        self, state: SQPState, errors: Errors, step: QPStep, last_optimality: jax.Array
-    ) -> jax.Array:
+    def meets_kkt(self, state: SQPState, errors: Errors, last_optimality: jax.Array) -> jax.Array:
         """To `tol`; or without one to rounding, or nearly so if the errors no longer fall."""
         if self.method.tol is not None:
             meets = state.optimality <= self.method.tol
@@ -86,7 +84,7 @@ class SQPTermination:
             meets = errors.strict <= tolerances.SQP_GOAL(self.nlp.eps)
             # Far from the origin, the floor of a valley has such errors too, but they fall slowly.
             has_arrived = state.optimality <= tolerances.ARRIVAL(self.nlp.eps) * last_optimality
-            meets &= (state.history.stagnant_steps > 0) | (has_arrived & ~is_damped(step))
+            meets &= (state.history.stagnant_steps > 0) | has_arrived
             meets |= (
                 self.is_stuck(state.history) & self._is_acceptable(errors.lenient) & errors.is_met
             )
@@ -95,14 +93,20 @@ class SQPTermination:
         return meets
 
     def second_order(
-        self, state: SQPState, model: QuadraticModel, units: Units, converged: jax.Array
+        self,
+        state: SQPState,
+        model: QuadraticModel,
+        units: Units,
+        step: QPStep,
+        converged: jax.Array,
     ) -> TangentCheck:
         """Of a run that has `converged` by its errors, which saddles and valleys' floors do too."""
         here, multipliers, no = state.here, state.history.multipliers, jnp.array(False)
         active = strongly_active(model, multipliers * units.c / units.f, self.nlp.sides(here.x))
         none = TangentCheck.none(here)
         if self.hessian == "exact":
-            converged = when(converged, lambda: ~is_clearly_convex(model, active), no)
+            is_flat = when(converged, lambda: ~is_clearly_convex(model, active), no)
+            converged &= is_flat | (is_damped(step) & (state.history.stagnant_steps == 0))
         elif self.method.tol is not None:
             return none
         size = state.typical.sizes(self.nlp, 0 * here.x, high=1)
