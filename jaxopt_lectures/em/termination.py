@@ -14,7 +14,7 @@ from jaxopt_lectures.linalg.products import max_norm
 from jaxopt_lectures.linalg.tolerances import eps_of
 
 _PATIENCE = 10  # Sweeps without a gain, or a quarter of the run if that is more.
-_STILL = 4  # A move of this many ε is rounding.
+_STILL = 4  # A move of this many ε of a parameter's unit is rounding.
 _LARGEST_DRIFT = 4e-6  # Caps `tolerances.DRIFT`, which is too coarse in float32.
 
 
@@ -54,7 +54,7 @@ def has_converged(method: Method, problem: Model, old: EMState, new: EMState) ->
 def _has_settled(problem: Model, state: EMState, view: FlatView) -> jax.Array:
     """Whether x stands still, or the value has long ceased to fall."""
     x, successor, units = map(view.ravel, (state.x, state.successor, problem._units(state.x)))
-    rounding = _STILL * view.eps * jnp.maximum(jnp.abs(x), units)
+    rounding = view.eps * jnp.maximum(jnp.abs(x) / 2, _STILL * units)
     still = jnp.all(jnp.abs(successor - x) <= rounding)
     waited = state.num_steps - state.improved_at
     # The value's rounding depends on the data's units, and can hide a steady drift.

@@ -53,6 +53,17 @@ def test_each_k_means_sweep_is_that_of_scikit_learn(shape):
     assert_close((found.labels, -found.log_likelihood.sum()), (peer.labels_, peer.inertia_), 1e-10)
 
 
+@pytest.mark.parametrize("offset", [1e4, 1e5])
+def test_k_means_far_from_zero_ends_on_the_nearest_floats_to_the_centroids(offset):
+    points = (np.random.default_rng(0).normal(size=(2001, 2)) + offset).astype(np.float32)
+    with jax.enable_x64(False):
+        result = jl.solve(problem := em.KMeans(points, 4), key=KEY)
+        labels = np.asarray(problem.posterior(result.x).labels)
+    centroids = [points[labels == k].mean(axis=0, dtype=float) for k in range(4)]
+    assert_status(result, Status.CONVERGED)
+    np.testing.assert_array_equal(result.x, np.float32(centroids))
+
+
 def test_soft_k_means_follows_its_formula():
     points = blobs(np.random.default_rng(0))
     means = points[:3]

@@ -79,6 +79,9 @@ class KMeans(Model):
     def _for_starts(self) -> Self:
         return self._with(data=streamed_if_large(self.data))
 
+    def _units(self, x: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(jnp.ptp(x, axis=0), x.shape)
+
     def _initial(self, key: jax.Array) -> jax.Array:
         key, choice = jax.random.split(key)
         points = self.data[sample_rows(choice, self._count, self.num_clusters)]
