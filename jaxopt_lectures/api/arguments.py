@@ -30,6 +30,13 @@ from jaxopt_lectures.drivers.observer import Observer
 from jaxopt_lectures.pytrees.records import PyTree, Scalar, Static, check_pytree
 from jaxopt_lectures.tracing.staging import full_precision
 
+_FROM_SCIPY = {
+    "method": "Pass a solver object, as in `solver=jl.BFGS()`.",
+    "jac": "Derivatives come from autodiff.",
+    "constraints": "Pass functions as `eq`, which must be zero, and `ineq`, at most zero.",
+    "p0": "The first guess is `x0`.",
+}
+
 
 def checked_task(
     problem: Problem,
@@ -144,6 +151,8 @@ def _choose_solver(
 
 
 def take_fields(kind: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    for name in keywords.keys() & _FROM_SCIPY:
+        raise TypeError(f"There is no `{name}` here, unlike in SciPy. {_FROM_SCIPY[name]}")
     names = [field.name for field in dataclasses.fields(kind)]
     return {name: keywords.pop(name) for name in names if name in keywords}
 

@@ -41,7 +41,7 @@ def _convert(
             return node
         array = _plain(where, node, wide_integers)
         if warns:
-            warn_if_blurred(where, array, by_column=not is_batch)
+            warn_if_blurred(f"`{where}`", array, by_column=not is_batch)
         return array
 
     return jax.tree.map_with_path(convert, tree, is_leaf=is_each)
@@ -57,8 +57,8 @@ def _plain(where: str, array: np.ndarray, wide_integers: bool) -> np.ndarray:
     if array.dtype.kind in "OSUT" or array.dtype.names:
         raise TypeError(
             f"`{where}` must be a number or hold numbers, but has the dtype {array.dtype}. Leave "
-            "out columns of text, turn dates into numbers, and "
-            "convert the rest with `.astype(float)`."
+            "out columns of text, turn dates into numbers as in "
+            "`(t - t.min()) / np.timedelta64(1, 'D')`, and convert the rest with `.astype(float)`."
         )
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
@@ -71,14 +71,30 @@ def _plain(where: str, array: np.ndarray, wide_integers: bool) -> np.ndarray:
     return array.astype(float) if is_wide else array
 
 
-def warn_if_blurred(where: str, array: Any, by_column: bool = True) -> None:
+def warn_if_blurred(subject: str, array: Any, by_column: bool = True) -> None:
     """Values far from zero that differ only a little lose their differences in float32."""
     if _blurred_columns(array, by_column, _LEAST_LEVELS):
         warnings.warn(
-            f"`{where}` holds float64 values that lie too close together for float32, to which JAX "
-            "will round them. Subtract a central value first, or turn on `jax_enable_x64`.",
+            f"{subject} holds values that lie too close together for float32, to which JAX will "
+            "round them. Subtract a central value first, or turn on `jax_enable_x64`.",
             stacklevel=2,
         )
+
+
+def blurred_integers(array: Any, by_column: bool = True) -> np.ndarray | None:
+    """If these are integers that float32 would blur, such as timestamps, a sample in float64."""
+    is_wide = isinstance(array, np.ndarray) and array.dtype.kind in "iu" and array.itemsize >= 4
+    if jax.enable_x64.value or not is_wide or array.size < 2:
+        return None
+    columns = _blurred_columns(_sample(array).astype(float), by_column, _LEAST_LEVELS)
+    return np.stack(columns, axis=1) if columns else None
+
+
+def as_measurements(name: str, data: PyTree) -> PyTree:
+    """`as_data`, for numbers that are sure to become floats even if they are integers."""
+    for leaf in jax.tree.leaves(data := as_data(name, data)):
+        warn_if_blurred(f"`{name}`", blurred_integers(leaf, not is_each(data)))
+    return data
 
 
 def is_lost_in_float32(tree: PyTree) -> bool:
@@ -91,13 +107,17 @@ def is_lost_in_float32(tree: PyTree) -> bool:
     )
 
 
+def _sample(array: np.ndarray) -> np.ndarray:
+    return np.asarray(array[:: -(-len(array) // _SAMPLE)])
+
+
 @np.errstate(all="ignore")
 def _blurred_columns(array: Any, by_column: bool, levels: int) -> list[np.ndarray]:
     """Samples of those whose range holds fewer float32 numbers than `levels`, if JAX will round."""
     is_rounded = isinstance(array, np.ndarray) and array.dtype == np.float64
     if jax.enable_x64.value or not is_rounded or array.size < 2:
         return []
-    rows = np.asarray(array[:: -(-len(array) // _SAMPLE)])
+    rows = _sample(array)
     table = rows if by_column and rows.ndim == 2 and len(rows) > 8 else rows.reshape(-1, 1)
     low, high = np.fmin.reduce(table), np.fmax.reduce(table)
     spread = (high - low) / np.maximum(abs(low), abs(high))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_lectures.core.data import as_data
+from jaxopt_lectures.core.data import as_measurements
 from jaxopt_lectures.core.each import from_pandas, is_each, one_solve
 from jaxopt_lectures.core.options import is_known
 from jaxopt_lectures.core.rows import Streamed, left_to_the_compiler
@@ -22,7 +22,8 @@ def as_array(name: str, given: Any) -> Any:
     if not isinstance(given, jax.Array | jax.ShapeDtypeStruct | Streamed):
         try:
             is_special = isinstance(given, np.memmap | np.ma.MaskedArray)
-            given = as_data(name, given if is_special else np.asarray(from_pandas(given)))
+            array = given if is_special else np.asarray(from_pandas(given))
+            given = as_measurements(name, array)
         except ValueError as error:
             raise ValueError(f"`{name}` must be one array, with rows of equal length.") from error
     if not any(jnp.issubdtype(given.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):

@@ -160,7 +160,13 @@ class Model(Problem):
 
     def _posterior_on(self, x: PyTree, **data: Any) -> Any:
         """The posterior with these fields replaced."""
-        return _posterior(self._with(**data)._checked(x), x)
+        self._shapes(x, "x")
+        (other := self._with(**data))._check_data_shapes()
+        try:
+            other._shapes(x, "x")
+        except ValueError as error:
+            raise ValueError(f"The new `data` do not suit `x`. {error}") from None
+        return _posterior(other._checked(x), x)
 
     def _with(self, **fields: Any) -> Self:
         return dataclasses.replace(self, **fields)  # type: ignore[type-var]

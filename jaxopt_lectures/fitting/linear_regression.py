@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_lectures.core.data import as_data
+from jaxopt_lectures.core.data import as_measurements
 from jaxopt_lectures.core.options import check_number, check_scalars
 from jaxopt_lectures.core.problem import Multipliers, Solution
 from jaxopt_lectures.drivers.derivatives.implicit import Implicit, implied
@@ -32,7 +32,7 @@ def linear_regression(X: Any, y: Any, ridge: Scalar = 0.0) -> jax.Array:
     """
     check_number("ridge", ridge, 0, low_allowed=True)
     check_scalars("ridge", ridge)
-    X, y = jnp.asarray(as_data("X", X)), jnp.asarray(as_data("y", y))
+    X, y = jnp.asarray(as_measurements("X", X)), jnp.asarray(as_measurements("y", y))
     if X.ndim != 2 or not X.size:
         raise ValueError(f"`X` must be a matrix with a row for each example, got shape {X.shape}.")
     if y.ndim not in (1, 2) or len(y) != len(X):

@@ -223,9 +223,10 @@ class FiniteSum(FunctionProblem):
                 ),
                 data,
             )
-            return stage(
-                self.loss, x, *self._before_batch, batch, *self.args, **self._keywords(None)
-            )
+            before, keywords = (x, *self._before_batch), self._keywords(None)
+            staged = stage(self.loss, *before, batch, *self.args, **keywords)
+            known = jax.tree.map(lambda a, b: a if isinstance(a, np.ndarray) else b, data, batch)
+            return staged.noting_blurred(*before, known, *self.args, **keywords)
 
         if not self.batched:
             return for_batch()

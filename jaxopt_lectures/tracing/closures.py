@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxopt_lectures.core.data import is_lost_in_float32, warn_if_blurred
+from jaxopt_lectures.core.data import blurred_integers, is_lost_in_float32, warn_if_blurred
 
 _DEPTH = 3  # Of functions that call functions.
 
@@ -25,7 +25,7 @@ def unrounded(constants: Sequence[Any], function: Any) -> tuple[Any, ...]:
     for name, array in dict(_named_arrays(function, _DEPTH)).items():
         for place, constant in enumerate(constants):
             if _is_rounded_from(constant, array):
-                warn_if_blurred(name, array)
+                warn_if_blurred(f"`{name}`", array)
                 if is_lost_in_float32(array) and np.array_equal(constant, array.astype(np.float32)):
                     found[place] = array
     return tuple(found)
@@ -33,7 +33,8 @@ def unrounded(constants: Sequence[Any], function: Any) -> tuple[Any, ...]:
 
 def _is_rounded_from(constant: Any, array: np.ndarray) -> bool:
     """As far as a sample shows."""
-    if not (isinstance(constant, np.ndarray) and constant.shape == array.shape):
+    is_float = isinstance(constant, np.ndarray) and constant.dtype.kind == "f"
+    if not (is_float and constant.shape == array.shape):
         return False
     step = -(-array.size // 64)
     with np.errstate(over="ignore"):
@@ -44,6 +45,8 @@ def _named_arrays(function: Any, depth: int) -> Iterator[tuple[str, np.ndarray]]
     for name, value in _variables(function):
         if type(value) is np.ndarray and value.dtype == np.float64 and value.size > 1:
             yield name, value
+        elif blurred_integers(value) is not None:
+            yield name, value.astype(float)
         elif depth > 1:
             yield from _named_arrays(value, depth - 1)
 

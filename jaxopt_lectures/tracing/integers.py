@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_lectures.tracing.quirks import bind
+from jaxopt_lectures.tracing.quirks import bind, open_jaxpr
 from jaxopt_lectures.tracing.rewriting import equations, evaluate
 
 _OVERFLOWING = {"add", "sub", "mul", "neg", "abs", "integer_pow", "square", "pow"}
@@ -62,12 +62,35 @@ def _is_integer(var: Any) -> bool:
     return hasattr(var.aval, "dtype") and jnp.issubdtype(var.aval.dtype, jnp.integer)
 
 
+def _is_float(var: Any) -> bool:
+    return jnp.issubdtype(var.aval.dtype, jnp.inexact)
+
+
 def may_overflow(jaxpr: Any) -> bool:
     """Whether it takes integers, and does arithmetic on some."""
     return any(map(_is_integer, jaxpr.invars)) and any(
         eqn.primitive.name in _OVERFLOWING and _is_integer(eqn.outvars[0])
         for eqn in equations(jaxpr)
     )
+
+
+def becomes_float(jaxpr: Any, variable: Any) -> bool:
+    """Whether all the integers in `variable` are converted, before any arithmetic."""
+    same = [variable]
+    for eqn in jaxpr.eqns:
+        name = eqn.primitive.name
+        for place, operand in enumerate(eqn.invars):
+            if not any(operand is own for own in same):
+                continue
+            if name == "jit":
+                inner = open_jaxpr(eqn.params["jaxpr"])[0]
+                if becomes_float(inner, inner.invars[place]):
+                    return True
+            elif name == "convert_element_type" and _is_float(eqn.outvars[0]):
+                return True
+            elif name in (*_MOVING, "convert_element_type") and place == 0:
+                same += [out for out in eqn.outvars if out.aval.size >= operand.aval.size]
+    return False
 
 
 def evaluate_without_overflow(jaxpr: Any, *operands: Any) -> list[Any]:

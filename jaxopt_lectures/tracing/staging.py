@@ -5,6 +5,7 @@ changed array would give the old answer. So the drivers trace it at every call, 
 captured as ordinary arguments, and reuse a compiled loop whenever the trace is the same.
 """
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Hashable
@@ -14,11 +15,12 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr
 
+from jaxopt_lectures.core.data import blurred_integers, warn_if_blurred
 from jaxopt_lectures.core.each import is_each, one_solve
 from jaxopt_lectures.pytrees.records import PyTree, box, spec, unbox
 from jaxopt_lectures.tracing.closures import unrounded
 from jaxopt_lectures.tracing.fingerprint import array_key, derivative_key, fingerprint
-from jaxopt_lectures.tracing.integers import evaluate_without_overflow, may_overflow
+from jaxopt_lectures.tracing.integers import becomes_float, evaluate_without_overflow, may_overflow
 from jaxopt_lectures.tracing.quirks import setting, with_constants_as_arguments
 from jaxopt_lectures.tracing.singularities import evaluate_with_finite_slopes, may_be_singular
 
@@ -78,15 +80,41 @@ def _note_use(program: ComparableJaxpr) -> None:
 
 @spec
 class StagedFunction:
-    """Stands in for a function, for arguments like those it was staged with."""
+    """Stands in for a function, for arguments like those it was staged with.
+
+    `blurred` holds samples of the integers whose differences it loses by converting them.
+    """
 
     program: ComparableJaxpr
     captured: PyTree
+    blurred: tuple[Any, ...] = ()
 
     def __call__(self, *args: Any, **keywords: Any) -> PyTree:
         operands = jax.tree.leaves((self.captured, box((args, keywords))))
         outputs = self.program(*operands)
         return jax.tree.unflatten(jax.tree.structure(self.program.output), outputs)
+
+    def noting_blurred(self, *args: Any, **keywords: Any) -> "StagedFunction":
+        """Integers are exact as indices, or in `t - t[0]`, so only their conversion gets a warning.
+
+        The arguments may have more rows than those that it was staged with.
+        """
+        if jax.enable_x64.value:
+            return self
+        jaxpr, operands = self.program.jaxpr, (self.captured, box((args, keywords)))
+        samples = [
+            blurred_integers(leaf, by_column=not is_each(node))
+            for node in jax.tree.leaves(operands, is_leaf=is_each)
+            for leaf in jax.tree.leaves(node)
+        ]
+        found = tuple(
+            sample
+            for variable, sample in zip(jaxpr.invars, samples, strict=True)
+            if sample is not None and becomes_float(jaxpr, variable)
+        )
+        for sample in found:
+            warn_if_blurred("An array of integers that your function turns into floats", sample)
+        return dataclasses.replace(self, blurred=found) if found else self
 
 
 def full_precision(is_needed: bool = True) -> AbstractContextManager[Any]:
@@ -122,7 +150,7 @@ def stage(function: Callable[..., Any], *args: Any, **keywords: Any) -> StagedFu
         rules = _derivative_key(program)
         program = program if rules is None else ComparableJaxpr(jaxpr, output, (found.key, rules))
     captured = (unrounded(closed.consts, function), jax.tree.leaves(own, is_leaf=is_each))
-    return StagedFunction(program, captured)
+    return StagedFunction(program, captured).noting_blurred(*args, **keywords)
 
 
 @functools.lru_cache(maxsize=32)  # It costs a trace, so a function that comes again is spared it.

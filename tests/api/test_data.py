@@ -74,6 +74,30 @@ def test_captured_data_that_float32_destroys_give_a_warning_and_no_success():
         assert_solved(jl.minimize(error, np.zeros(2), args=(1_700_000_000,)), LINE, 1e-4)
 
 
+@pytest.mark.parametrize("way", ["t", "each", "closure", "examples"])
+def test_integer_times_that_float32_destroys_give_a_warning_and_no_success(way):
+    times = 1_700_000_000 + np.arange(20)
+    calls = {
+        "t": lambda: jl.curve_fit(line, times, Y, np.zeros(2)),
+        "each": lambda: jl.curve_fit(line, jl.each(np.stack([times] * 2)), Y, np.zeros(2)),
+        "closure": lambda: jl.least_squares(lambda p: line(p, times) - Y, np.zeros(2)),
+        "examples": lambda: jl.solve(
+            jl.FiniteSum(lambda p, row: (line(p, row[0]) - row[1]) ** 2, (times, Y)), np.zeros(2)
+        ),
+    }
+    with jax.enable_x64(False), pytest.warns(UserWarning, match="float32"):
+        assert not np.any(calls[way]().success)
+
+
+def test_integer_times_are_exact_until_they_become_floats():
+    times = 1_700_000_000 + np.arange(20)
+    with jax.enable_x64(False):
+        fit = jl.curve_fit(lambda p, t: line(p, t - t[0]), times, Y, np.zeros(2))
+        assert_solved(fit, np.polyfit(np.arange(20), Y, 1)[::-1], 1e-4)
+        with pytest.warns(UserWarning, match="`data`.*float32"):
+            jl.em.KMeans(times, 2)
+
+
 def test_points_left_out_do_not_count():
     keep = np.arange(20) % 3 > 0
     expected = jl.curve_fit(line, T[keep], Y[keep], np.zeros(2))

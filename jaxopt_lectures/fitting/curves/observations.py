@@ -93,7 +93,7 @@ def shaped_like(name: str, array: Any, like: Any) -> jax.Array:
         hint = (
             "Pass a matrix as `covariance`."
             if is_square
-            else "For a batch of curves, wrap `y` in `each`."
+            else "For a batch, `y` must be wrapped in `each`, with one curve in each row."
         )
         raise ValueError(
             f"{name} has shape {jnp.shape(array)}, which does not broadcast to the shape of `y`, "

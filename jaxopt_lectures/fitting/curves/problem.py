@@ -119,6 +119,13 @@ class CurveFit(SumOfSquares):
         observations = first_solve(self.y), self.sigma, self.nan_policy == "omit"
         return replace(staged, _whitener=_whitener(self.covariance, _flat_gaps(*observations)))
 
+    def _staged_function(self, x: PyTree, batch_sizes: BatchSizes) -> Callable[..., Any]:
+        try:
+            return super()._staged_function(x, batch_sizes)
+        except (TypeError, IndexError) as error:
+            error.add_note("The call is `model(x, t, *args)`, where x holds all the parameters.")
+            raise
+
     @property
     def _gaps(self) -> PyTree:
         """Which observations are left out."""

@@ -74,7 +74,10 @@ def _of_batch(fits: Any) -> list[str]:
 
 
 def dataframe(fit: Any) -> Any:
-    import pandas
+    try:
+        import pandas
+    except ImportError as error:
+        raise ImportError("`to_dataframe` needs pandas: `pip install pandas`.") from error
 
     shape, size = np.shape(fit.status), np.size(fit.status)
     values, errors = _columns(fit.x, size), _columns(fit.standard_errors, size)
