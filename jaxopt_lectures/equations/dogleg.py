@@ -19,6 +19,7 @@ from jaxopt_lectures.equations.linearisation import FlatSystem, SystemPoint
 from jaxopt_lectures.equations.problems import Equations, FixedPoint, SquareSystem, check_system
 from jaxopt_lectures.equations.termination import (
     is_root,
+    is_short_move,
     is_underflowing,
     noise_shown,
     resolution,
@@ -164,7 +165,7 @@ class Dogleg(Method):
         model = when(accepted, lambda: _model_at(system, here, state.typical), state.model)
 
         # Test for a root.
-        is_short = max_norm(move / (jnp.abs(here.x) + 1)) <= tolerances.NO_MOVE(eps)
+        is_short = is_short_move(move, here.x, state.typical, slopes, eps)
         noise = jnp.where(is_finite & is_short, noise_shown(tried.f - state.here.f, *slopes), 0)
         noise = jnp.maximum(noise, jnp.where(accepted & ~is_short, 0, state.noise))
         is_solution = is_root(here.f, model.rounding, noise, state.first_terms, eps)

@@ -43,6 +43,20 @@ def status_of(
     )
 
 
+def is_short_move(
+    move: jax.Array,
+    x: jax.Array,
+    typical: jax.Array,
+    slopes: tuple[jax.Array, jax.Array],
+    eps: float,
+) -> jax.Array:
+    """Whether the equations are all but linear over it. A start may be small by chance, so a move
+    that is short only beside 1 counts too, if their `slopes` at its two ends agree."""
+    short = tolerances.NO_MOVE(eps)
+    agree = max_norm(slopes[1] - slopes[0]) <= short * max_norm(slopes[0])
+    return max_norm(move / (jnp.abs(x) + jnp.where(agree, 1, typical))) <= short
+
+
 def noise_shown(change: jax.Array, first_slope: jax.Array, last_slope: jax.Array) -> jax.Array:
     """The part of each equation's `change` over a step that its slopes at the two ends cannot
     explain. Over a short step, that is its rounding error."""

@@ -86,6 +86,8 @@ def _minimise_model(
     is_converged &= is_negligible(-dot(g, direction) / 2, effects, here.value, precision.eps) | (
         max_norm(direction) < precision.probe * jnp.minimum(max_norm(last_move), 1)
     )
+    if here.binding is not None:  # Beside a bound near zero, x·log x takes tiny but growing steps.
+        is_converged &= ~jnp.any((direction * here.x > 0) & (jnp.abs(direction) > jnp.abs(here.x)))
     newton = replace(
         SearchDirection.unset(here),
         direction=direction,

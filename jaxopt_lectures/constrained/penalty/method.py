@@ -223,9 +223,7 @@ class PenaltyMethod(Method, HasMultipliers, HasWarmStart):
         multipliers = self.multipliers(flat.problem, state)
         near = Solution(x=state.inner.x, value=now.value, aux=None, multipliers=multipliers)
         try:
-            return when(
-                is_due, lambda: refined(flat, constraints, near, now.outer.scaling.sizes), none
-            )
+            return when(is_due, lambda: refined(flat, constraints, near, now.outer.scaling), none)
         except (TypeError, ValueError) as error:  # They may have no second derivatives.
             if not is_refused_mode(error):
                 raise

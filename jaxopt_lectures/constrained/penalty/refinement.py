@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_lectures.constrained.common import ratio
+from jaxopt_lectures.constrained.penalty.scaling import PenaltyScaling
+from jaxopt_lectures.core import tolerances
 from jaxopt_lectures.core.problem import Solution
 from jaxopt_lectures.linalg.operators import solve_indefinite
 from jaxopt_lectures.problems.constraints import Constraints
@@ -33,11 +35,11 @@ class Refinement:
 
 
 def refined(
-    flat: FlatProblem, constraints: Constraints, near: Solution, sizes: jax.Array
+    flat: FlatProblem, constraints: Constraints, near: Solution, scaling: PenaltyScaling
 ) -> Refinement:
-    """On the constraints and bounds that have multipliers at `near`. Steps count in `sizes`."""
+    """On the constraints and bounds that have multipliers at `near`."""
     conditions, count = KKTConditions(flat.problem, near), flat.view.size
-    rounding = _ROUNDING * flat.view.eps
+    sizes, rounding = scaling.sizes, _ROUNDING * flat.view.eps
 
     def newton(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         steps, z, first, _ = carry
@@ -55,7 +57,13 @@ def refined(
         (jnp.int32(0), conditions.unknowns, unknown, unknown),
     )
     x, multipliers = z[:count], z[count:]
-    is_slack = (multipliers == 0) & (constraints(flat.parameters(x)) <= 0)
+    c = constraints(flat.parameters(x))
+    is_slack = (multipliers == 0) & (c <= 0)
     has_right_set = jnp.all(constraints.is_equality | (multipliers > 0) | is_slack)
     has_settled = last <= jnp.maximum(first / 16, rounding)
-    return Refinement(x=x, multipliers=multipliers, has_converged=has_right_set & has_settled)
+    # The steps also vanish on a bound, or where a constraint has no slope.
+    is_met = ratio(constraints.violations(c), scaling.c) <= tolerances.ACCEPTABLE_ERROR(
+        flat.view.eps
+    )
+    has_converged = has_right_set & has_settled & is_met
+    return Refinement(x=x, multipliers=multipliers, has_converged=has_converged)

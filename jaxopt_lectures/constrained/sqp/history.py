@@ -168,10 +168,12 @@ class SQPHistory:
             elastic_steps=jnp.where(is_elastic, self.elastic_steps + 1, 0),
         )
 
-    def with_no_errors(self) -> "SQPHistory":
-        """After a move that was no step of SQP, which makes the earlier errors worthless."""
+    def after_departure(self, sides: jax.Array) -> "SQPHistory":
+        """After a move onto these `sides` that was no step of SQP. The earlier errors are void."""
         zero, unknown = jnp.int32(0), jnp.full_like(self.least_error, jnp.inf)
-        return replace(self, least_error=unknown, stagnant_steps=zero)
+        return replace(
+            self, active=replace(self.active, sides=sides), least_error=unknown, stagnant_steps=zero
+        )
 
     def with_error(
         self, error: jax.Array, fell: jax.Array, step: QPStep, eps: float

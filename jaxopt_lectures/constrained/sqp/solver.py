@@ -197,7 +197,8 @@ class SQP(Method, HasMultipliers, HasWarmStart):
         )
         weight = jnp.where(phase.begins, _WEIGHT_GROWTH, 1) * state.elastic_weight
         here = select(check.has_fallen, check.there, here)
-        next_history = select(check.has_fallen, next_history.with_no_errors(), next_history)
+        departed = next_history.after_departure(nlp.sides(here.x))
+        next_history = select(check.has_fallen, departed, next_history)
         return replace(
             state,
             x=nlp.flat.parameters(here.x),

@@ -13,14 +13,15 @@ from jax import lax
 from jaxopt_lectures.constrained.sqp.model import Evaluation, NonlinearProgram
 from jaxopt_lectures.constrained.sqp.subproblem import ActiveSet
 from jaxopt_lectures.core import tolerances
-from jaxopt_lectures.linalg.products import dot, matvec, max_norm, outer
+from jaxopt_lectures.linalg.products import dot, matvec, max_norm, outer, vecmat
 from jaxopt_lectures.pytrees.records import record
-from jaxopt_lectures.pytrees.trees import get_row, select
+from jaxopt_lectures.pytrees.trees import get_row, select, when
 from jaxopt_lectures.smooth.geometry import Iterate
 from jaxopt_lectures.smooth.termination.conjugate_directions import ConjugateAxes
 from jaxopt_lectures.smooth.termination.newton_check import NewtonCheck
 
 _SHORTEST = 1e-6  # Of Newton's step, the least part that is tried.
+_STILL_STEEP = 0.1  # Of a slope, the part that shows that it has not been passed.
 
 
 @record
@@ -128,6 +129,34 @@ def check_tangents(
     )
     start = _Progress(found=TangentCheck.none(here), check=check, offset=tangents[0], alpha=one)
     return lax.while_loop(goes_on, advance, start).found
+
+
+def check_edges(
+    nlp: NonlinearProgram,
+    here: Evaluation,
+    multipliers: jax.Array,
+    typical_size: jax.Array,
+    is_due: jax.Array,
+) -> TangentCheck:
+    """Probe inward from the bounds that variables are at, although their slopes lead away.
+
+    A huge curvature can make such a slope look like rounding, and yet vanish a little farther in,
+    as that of x·log x does.
+    """
+    x, one, none = here.x, jnp.ones((), here.x.dtype), TangentCheck.none(here)
+    slope = here.lagrangian_gradient(one, multipliers)
+    terms = jnp.abs(here.gradient) + vecmat(jnp.abs(multipliers), jnp.abs(here.jacobian))
+    offset = -jnp.sign(slope) * tolerances.FINITE_DIFFERENCE(nlp.eps) * typical_size
+    is_at_edge = nlp.box.clip(x - offset) != x - offset
+    offset *= is_at_edge & (jnp.abs(slope) > tolerances.NEGLIGIBLE_SLOPE(nlp.eps) * terms)
+
+    def probe() -> TangentCheck:
+        there = nlp.evaluate(x + offset)
+        onward = there.lagrangian_gradient(one, multipliers) / slope
+        falls = there.is_finite & jnp.any((there.x != x) & (onward > _STILL_STEEP))
+        return replace(none, has_fallen=falls, there=there, num_evals=jnp.int32(1))
+
+    return when(is_due & jnp.any(offset != 0), probe, none)
 
 
 def _tangents(lengths: jax.Array, here: Evaluation, active: ActiveSet, eps: float) -> jax.Array:

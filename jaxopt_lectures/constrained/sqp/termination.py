@@ -18,7 +18,7 @@ from jaxopt_lectures.constrained.sqp.model import (
 )
 from jaxopt_lectures.constrained.sqp.state import SQPState
 from jaxopt_lectures.constrained.sqp.subproblem import QPStep
-from jaxopt_lectures.constrained.sqp.tangent_check import TangentCheck, check_tangents
+from jaxopt_lectures.constrained.sqp.tangent_check import TangentCheck, check_edges, check_tangents
 from jaxopt_lectures.core import tolerances
 from jaxopt_lectures.core.solver import Method
 from jaxopt_lectures.core.status import Status, first_that_holds
@@ -103,16 +103,19 @@ class SQPTermination:
         """Of a run that has `converged` by its errors, which saddles and valleys' floors do too."""
         here, multipliers, no = state.here, state.history.multipliers, jnp.array(False)
         active = strongly_active(model, multipliers * units.c / units.f, self.nlp.sides(here.x))
-        none = TangentCheck.none(here)
+        size = state.typical.sizes(self.nlp, 0 * here.x, high=1)
+        edges = check_edges(
+            self.nlp, here, multipliers, size, converged & (self.method.tol is None)
+        )
+        converged &= ~edges.has_fallen
         if self.hessian == "exact":
             is_flat = when(converged, lambda: ~is_clearly_convex(model, active), no)
             converged &= is_flat | (is_damped(step) & (state.history.stagnant_steps == 0))
         elif self.method.tol is not None:
-            return none
-        size = state.typical.sizes(self.nlp, 0 * here.x, high=1)
+            return edges
         given = self.nlp, here, multipliers, active, size
         found = when(
-            converged, lambda: check_tangents(*given, state.departures < _MOST_SADDLES), none
+            converged, lambda: check_tangents(*given, state.departures < _MOST_SADDLES), edges
         )
         # Toward a degenerate minimum at zero, Newton's steps would gain for ever.
         is_short = max_norm(found.step / or_one(size)) <= tolerances.HALF_THE_DIGITS(self.nlp.eps)
@@ -120,7 +123,7 @@ class SQPTermination:
         return replace(
             found,
             promises_fall=found.promises_fall & matters,
-            has_fallen=found.has_fallen & matters,
+            has_fallen=edges.has_fallen | (found.has_fallen & matters),
         )
 
     def status(

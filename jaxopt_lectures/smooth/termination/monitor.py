@@ -84,9 +84,14 @@ class ProgressMonitor:
 
     def exceeds_noise(self, here: Iterate, fall: jax.Array, precision: Precision) -> jax.Array:
         """Whether a move matters to the value, as a tiny move of a tiny variable may."""
-        return fall > precision.noise(here) + tolerances.VANISHED(precision.eps) * jnp.abs(
-            self.first_value
-        )
+        vanished = tolerances.VANISHED(precision.eps) * self._value_scale(here, precision)
+        return fall > precision.noise(here) + vanished
+
+    def _value_scale(self, here: Iterate, precision: Precision) -> jax.Array:
+        """That of the start; unless the value, far below that, has levelled off short of zero."""
+        renewed = self.zero_threshold / tolerances.VANISHED(precision.eps)
+        is_level = (self.zero_threshold > 0) & ~self._has_vanished(here)
+        return jnp.minimum(jnp.abs(self.first_value), jnp.where(is_level, renewed, jnp.inf))
 
     def _negligible(self, here: Iterate) -> jax.Array:
         """A fall too small to wait for, beside both the value and the fall so far."""
@@ -145,9 +150,8 @@ class ProgressMonitor:
 
     def too_coarse(self, here: Iterate, rise: jax.Array, precision: Precision) -> jax.Array:
         """Whether a probe raised the value unduly, and a lower typical size is still helping."""
-        modest = precision.probe * jnp.abs(here.value) + precision.rounding * jnp.abs(
-            self.first_value
-        )
+        modest = precision.probe * jnp.abs(here.value)
+        modest += precision.rounding * self._value_scale(here, precision)
         return (rise > modest) & (rise <= self.probe_rise / 2)
 
     def finer(self, rise: jax.Array) -> "ProgressMonitor":

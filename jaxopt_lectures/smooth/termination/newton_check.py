@@ -124,8 +124,10 @@ class NewtonCheck:
         # A lengthened probe may show the curvature of another place.
         is_near = max_norm(s / scale) <= 2 * tolerances.FINITE_DIFFERENCE(eps)
         rounding = jnp.maximum(self.rounding, is_near * _rounding_shown(here, probed, eps))
-        mismatch = (probed.value - here.value).astype(s.dtype) - dot(s, g + y / 2)
-        value_noise = jnp.fmax(self.value_noise, (is_near & is_finite) * jnp.abs(mismatch))
+        # A probe that climbs far above the value has rounding of its own, which does not count.
+        rise = (probed.value - here.value).astype(s.dtype)
+        mismatch = jnp.abs(rise - dot(s, g + y / 2)) - _MARGIN**2 * eps * jnp.abs(rise)
+        value_noise = jnp.fmax(self.value_noise, (is_near & is_finite) * mismatch)
         return replace(
             self, directions=directions, rounding=rounding, value_noise=value_noise
         ), found
