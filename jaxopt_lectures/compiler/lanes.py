@@ -26,9 +26,10 @@ from jaxopt_lectures.compiler.lowering.interpreter import (
 )
 from jaxopt_lectures.tracing.rewriting import runs_at_most_once, while_operands
 
-# Refilling costs about one step, however few lanes take part. It pays best when the steps that
-# idle lanes have missed add up to that cost, as in Harris's (1913) economic order quantity.
-_REFILL_COST = 1.0
+# Refilling costs about three steps, however few lanes take part: it ends solves and begins others,
+# and lanes that are out of phase each pay for a solve's last checks. It pays best when the steps
+# that idle lanes have missed add up to that cost, as in Harris's (1913) economic order quantity.
+_REFILL_COST = 3
 
 
 class _Arguments:
@@ -178,7 +179,7 @@ def _with_refills(
 
         busy = _count_lanes(is_active.load(0))
         put(missed, select(is_due.load(0), 0, missed.load(0) + (group - busy)))
-        put(is_due, equal(busy, 0) | (missed.load(0) >= math.ceil(_REFILL_COST * group)))
+        put(is_due, equal(busy, 0) | (missed.load(0) >= _REFILL_COST * group))
         with b.branch(is_due.load(0)), b.branch(~is_active.load(0) & rows.has_row):
             frame.bind(eqn.outvars, final.read())
             frame.run(after)
