@@ -54,13 +54,13 @@ def mixture(count: int = 100_000) -> Contenders:
     }
 
 
-def k_means() -> Contenders:
+def k_means(count: int = 100_000, size: int = 16, clusters: int = 32) -> Contenders:
     from sklearn.cluster import KMeans
 
-    points = blobs(100_000, 16, 32, 5.0)
-    peer = KMeans(32, init=points[:32], n_init=1, tol=0, max_iter=SWEEPS)
+    points = blobs(count, size, clusters, 5.0)
+    peer = KMeans(clusters, init=points[:clusters], n_init=1, tol=0, max_iter=SWEEPS)
     return {
-        "ours": lambda: ours(jl.em.KMeans(points, 32), points[:32]),
+        "ours": lambda: ours(jl.em.KMeans(points, clusters), points[:clusters]),
         "scikit-learn": lambda: peer.fit(points).cluster_centers_,
     }
 
@@ -116,6 +116,7 @@ def speeds() -> Iterator[list[str]]:
     workloads = {
         "mixture, 100,000 × 8, 8 full components": mixture,
         "k-means, 100,000 × 16, 32 clusters": k_means,
+        "k-means, 20,000 × 128, 64 clusters": lambda: k_means(20_000, 128, 64),
         "HMM, 100 × 1,000 steps, 4 states, d = 1": lambda: markov(1),
         "the same, d = 3": lambda: markov(3),
         "HMM, 1 × 100,000 steps, d = 1": lambda: markov(1, 1, 100_000),
