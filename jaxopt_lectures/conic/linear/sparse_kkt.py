@@ -23,6 +23,9 @@ from jaxopt_lectures.linalg.sparse.matrix import (
 # On the diagonal. The factor is stable if the product of the two is well above the machine epsilon
 # of float64, and a P helps with that.
 _PRIMAL_SHIFT, _DUAL_SHIFT, _DUAL_SHIFT_WITH_P = 1e-7, 1e-7, 1e-9
+# Of z over x. On the way to a certificate z grows without bound, and its rounding would hide the
+# errors of the constraints' rows. So beyond this the cost is measured in a unit that grows with z.
+_MOST_IMBALANCE = 1e4
 
 
 class SparseKKTSystem(KKTSystem):
@@ -43,20 +46,23 @@ class SparseKKTSystem(KKTSystem):
         super().__init__(P, C, cones, sizes)
         self._cones, dtype = cones, C.columns.dtype
         self._pairs = pairs = pairs or cones.start(jnp.zeros(len(C), dtype), jnp.ones(len(C), bool))
+        cost_unit = jnp.maximum(sizes[1] / (_MOST_IMBALANCE * sizes[0]), 1)
+        self._root = jnp.sqrt(cost_unit)
         # A row that binds keeps its own size, and gets a small diagonal in place of a huge weight.
-        weights = jnp.concatenate([pair.weights() for pair in pairs])
-        self._units = 1 / jnp.where(np.arange(len(C)) < C.num_general, jnp.maximum(weights, 1), 1)
+        weights = jnp.concatenate([pair.weights() for pair in pairs]) / self._root
+        own = jnp.where(self._is_equality, weights, jnp.maximum(weights, 1))
+        self._units = 1 / jnp.where(np.arange(len(C)) < C.num_general, own, 1)
         self._weighted = C.rescaled(weights * self._units)
         columns, sides = self._weighted.columns, self._weighted.diagonals
         size, general = columns.shape
 
         # The upper triangle: P, then Cᵀ, then each cone's block, whose extra nodes come last.
         diagonal = jnp.zeros(size, dtype) if sides is None else jnp.sum(sides**2, axis=0)
-        parts = [
-            (np.arange(size), np.arange(size), diagonal + (0 if P is None else main_diagonal(P)))
-        ]
+        diagonal += 0 if P is None else main_diagonal(P) / cost_unit
+        parts = [(np.arange(size), np.arange(size), diagonal)]
         if P is not None and len(above := np.flatnonzero(P.pattern.rows < P.pattern.columns)):
-            parts.append((P.pattern.rows[above], P.pattern.columns[above], P.values[above]))
+            places = P.pattern.rows[above], P.pattern.columns[above]
+            parts.append((*places, P.values[above] / cost_unit))
         parts.append((columns.pattern.rows, size + columns.pattern.columns, columns.values))
         first, end = size, size + general
         for cone, pair in zip(cones.cones[: len(pairs) - (sides is not None)], pairs, strict=False):
@@ -77,7 +83,7 @@ class SparseKKTSystem(KKTSystem):
 
         self._num_extra = end - size - general
         dual = _DUAL_SHIFT if P is None else _DUAL_SHIFT_WITH_P
-        amounts = _PRIMAL_SHIFT / sizes[0], -dual / sizes[1], 0
+        amounts = _PRIMAL_SHIFT / sizes[0], -dual * cost_unit / sizes[1], 0
         counts = size, general, self._num_extra
         shifts = jnp.concatenate([jnp.full(n, amounts[k], dtype) for k, n in enumerate(counts)])
         self._solve = solver_for(
@@ -100,13 +106,14 @@ class SparseKKTSystem(KKTSystem):
     def solve(self, a: jax.Array, c: jax.Array) -> tuple[jax.Array, jax.Array]:
         general, sides = self._C.num_general, self._weighted.diagonals
         c, of_sides = jnp.split(self._unscale(c), [general])
+        a /= self._root
         if sides is not None:
             a += jnp.sum(sides * of_sides.reshape(sides.shape), axis=0)
         found = self._solve(jnp.concatenate([a, c, jnp.zeros(self._num_extra, a.dtype)]))
         u, w = found[: len(a)], found[len(a) : len(a) + general]
         if sides is not None:
             w = jnp.concatenate([w, (sides * u).ravel() - of_sides])
-        return u, _transposed(self._unscale, w)
+        return u / self._root, _transposed(self._unscale, w)
 
     def solve_unscaled(self, a: jax.Array, c: jax.Array) -> tuple[jax.Array, jax.Array]:
         """u and dz, for Pu + Cᵀdz = a and Cu − WᵀW dz = c."""
