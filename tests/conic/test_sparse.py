@@ -11,7 +11,7 @@ from jax.experimental.sparse import BCOO
 from scipy import optimize
 
 import jaxopt_lectures as jl
-from benchmarks.program_sets import listed
+from benchmarks.program_sets import SETS, listed
 from jaxopt_lectures import Status
 from jaxopt_lectures.linalg.sparse import fill, ldl
 from jaxopt_lectures.linalg.sparse.matrix import Pattern
@@ -115,6 +115,19 @@ def test_a_large_grid_and_a_large_tree_fit():
 def test_a_large_public_problem(problem):
     found = jl.solve(jl.read_problem(problem.path))
     assert found.success and problem.agrees(float(found.value))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "problem",
+    [p for name in SETS for p in listed(name) if p.name in ("qual", "vol1")],
+    ids=lambda problem: problem.name,
+)
+def test_a_barely_infeasible_program_is_proved_so_whatever_the_rounding(problem):
+    program, rng = jl.read_problem(problem.path), np.random.default_rng(0)
+    for size in 1e-9 * np.arange(10):
+        costs = program.c * (1 + size * rng.normal(size=program.c.shape))
+        assert jl.solve(dataclasses.replace(program, c=costs)).status == Status.INFEASIBLE
 
 
 def test_a_factor_that_no_shift_makes_stable_is_pivoted():
