@@ -37,9 +37,10 @@ def by_implicit_maml(meta: Any, t: jax.Array, y: jax.Array) -> Any:
         stretch = optax.tree.norm(optax.tree.sub(layers, meta), squared=True)
         return error(layers, t, y) + SPRING * stretch / 2
 
-    # Sixteen steps reach no minimum, so the Hessian may be indefinite: damp it, and cap its solve.
+    # The rule assumes a minimum. L-BFGS comes near one, but the Hessian there may be indefinite:
+    # damp it, and cap its solve.
     rule = jl.Implicit(max_steps=10, damping=1.0)
-    return jl.minimize(tied, meta, jl.Optax(SGD, epochs=16), derivative=rule).x
+    return jl.minimize(tied, meta, jl.LBFGS(tol=1e-3, max_steps=16), derivative=rule).x
 
 
 def meta_train(adapt: Callable[..., Any], steps: int) -> tuple[float, float]:
