@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax.experimental.sparse import BCOO
@@ -66,10 +67,8 @@ def pattern_of(problem: Any, residuals: Callable[[Any, PyTree], jax.Array], x: P
 
         def function(z: jax.Array) -> jax.Array:
             # Their values are hidden, by taking them from x.
-            rows = [
-                jax.numpy.full(r.shape[1:], jax.lax.stop_gradient(z[0])).astype(r.dtype)
-                for r in batch.rows
-            ]
+            hidden = jax.lax.stop_gradient(z[0])
+            rows = [jnp.full(r.shape[1:], hidden, jax.typeof(r).dtype) for r in batch.rows]
             return residuals(batch.inputs(rows), view.unravel(z))
 
         _FOUND[key] = detect(function, like)
