@@ -125,6 +125,28 @@ def test_limits_that_nearly_agree_are_no_success():
     assert not jl.minimize(lambda x: x @ x, np.ones(2, "f4"), ineq=limits).success
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("solver", [jl.AugmentedLagrangian(), jl.QuadraticPenalty()], ids=repr)
+def test_a_ball_far_from_the_origin_is_solved_or_stalls(solver):
+    """The nearest point of a disc to a target, where float32 has 16 to 512 numbers across it."""
+    rng = np.random.default_rng(1)
+    centres = rng.choice([-1, 1], (200, 3)) * 2 ** rng.uniform(15, 20, (200, 1))
+    directions = rng.normal(size=(200, 3))
+    directions -= directions.mean(axis=1, keepdims=True)
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    targets = directions * rng.uniform(1.2, 4, (200, 1)) + rng.normal(size=(200, 1))
+    centres, targets = np.float32(centres), np.float32(targets)
+    problem = jl.Objective(
+        lambda x, centre, target: jnp.sum((x - centre - target) ** 2),
+        (jl.each(centres), jl.each(targets)),
+        eq=lambda x, centre, _: jnp.sum(x - centre),
+        ineq=lambda x, centre, _: jnp.sum((x - centre) ** 2) - 1,
+    )
+    found = jl.solve_batch(problem, np.zeros(3, "f4"), solver)
+    ulps = np.abs((found.x - centres - directions) / np.spacing(centres)).max(axis=1)
+    assert found.success.mean() > 0.8 and ulps[found.success].max() < 16
+
+
 def test_a_window_that_float32_barely_resolves_is_solved_or_stalls():
     window = jl.Bounds(np.full(3, 1e6, "f4"), np.full(3, 1e6 + 10, "f4"))
     G, h = np.float32([[1, -1, 0], [0, 1, -1]]), np.float32([-2, -3])

@@ -77,12 +77,12 @@ class Lagrangian(FunctionProblem):
 class KKTConditions(Conditions):
     """The Lagrangian is stationary, and the constraints that have a multiplier hold as equalities.
 
-    z holds the free variables and then the multipliers.
+    z holds the free variables and then the multipliers. With `all_active`, every constraint holds.
     """
 
     is_symmetric: ClassVar[bool] = True
 
-    def __init__(self, problem: FunctionProblem, near: Solution) -> None:
+    def __init__(self, problem: FunctionProblem, near: Solution, all_active: bool = False) -> None:
         given = ((problem.eq, near.multipliers.eq), (problem.ineq, near.multipliers.ineq))
         if any(function is not None and found is None for function, found in given):
             raise ValueError(
@@ -92,7 +92,7 @@ class KKTConditions(Conditions):
         self._problem, self._near = problem, near
         constraints = self._constraints = Constraints(problem, near.x)
         found = flat_constraints((near.multipliers.eq, near.multipliers.ineq), constraints.dtype)
-        self._active = constraints.is_equality | (constant(found) > 0)
+        self._active = constraints.is_equality | (constant(found) > 0) | all_active
         stationarity = self._stationarity(found)
         self._free, self.is_free = stationarity.unknowns, stationarity.is_free
         self._z = jnp.concatenate([self._free, jnp.where(self._active, found, 0)])

@@ -4,7 +4,7 @@ Rounding x moves it across the constraints, which under the penalty ρ costs as 
 distance along them. The KKT equations hold no ρ. Nocedal and Wright (2006), section 18.1.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from jaxopt_lectures.problems.lagrangian import KKTConditions
 from jaxopt_lectures.pytrees.records import record
 from jaxopt_lectures.tracing.linear_map import linear_map
 
-_MOST_STEPS = 8
+_MOST_STEPS = 16
 _ROUNDING = 4  # A step of so many machine epsilons is the last.
 
 
@@ -34,36 +34,59 @@ class Refinement:
     has_converged: jax.Array
 
 
+class _Iterate(NamedTuple):
+    """z holds x and the multipliers. The last step had this `length`, and kept the `active` set if
+    that `is_right`. After the last step of all, a length below `acceptable` will do."""
+
+    z: jax.Array
+    c: jax.Array
+    active: jax.Array
+    is_right: jax.Array
+    num_steps: jax.Array
+    length: jax.Array
+    acceptable: jax.Array
+
+
 def refined(
     flat: FlatProblem, constraints: Constraints, near: Solution, scaling: PenaltyScaling
 ) -> Refinement:
-    """On the constraints and bounds that have multipliers at `near`."""
-    conditions, count = KKTConditions(flat.problem, near), flat.view.size
-    sizes, rounding = scaling.sizes, _ROUNDING * flat.view.eps
+    """On the bounds that have multipliers at `near`. The constraints that have them are a first
+    guess at the active set, which each step corrects: Hintermüller, Ito and Kunisch (2002)."""
+    conditions, count = KKTConditions(flat.problem, near, all_active=True), flat.view.size
+    eps, rounding = flat.view.eps, _ROUNDING * flat.view.eps
 
-    def newton(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        steps, z, first, _ = carry
-        jacobian, residual = linear_map(conditions.residual, z), conditions.residual(z)
+    def newton(last: _Iterate) -> _Iterate:
+        kept = jnp.concatenate([jnp.ones(count, bool), last.active])
+
+        def equations(z: jax.Array) -> jax.Array:
+            return jnp.where(kept, conditions.residual(jnp.where(kept, z, 0)), 0)
+
+        jacobian, residual = linear_map(equations, last.z), equations(last.z)
         step = solve_indefinite(jacobian, residual, conditions.is_equality, balanced=False)
         step = step.at[:count].multiply(conditions.is_free)
-        length = ratio(jnp.abs(step[:count]), sizes)
-        z = jnp.concatenate([flat.limits.clip((z - step)[:count]), (z - step)[count:]])
-        return steps + 1, z, jnp.where(steps == 0, length, first), length
+        length = ratio(jnp.abs(step[:count]), scaling.sizes)
+        x, multipliers = jnp.split(last.z - step, [count])
+        x = flat.limits.clip(x)
 
-    unknown = jnp.full((), jnp.inf, sizes.dtype)
-    _, z, first, last = lax.while_loop(
-        lambda carry: (carry[0] < _MOST_STEPS) & (carry[3] > rounding),
-        newton,
-        (jnp.int32(0), conditions.unknowns, unknown, unknown),
-    )
-    x, multipliers = z[:count], z[count:]
-    c = constraints(flat.parameters(x))
-    is_slack = (multipliers == 0) & (c <= 0)
-    has_right_set = jnp.all(constraints.is_equality | (multipliers > 0) | is_slack)
-    has_settled = last <= jnp.maximum(first / 16, rounding)
+        c = constraints(flat.parameters(x))
+        active = jnp.where(last.active, multipliers > 0, c > 0) | constraints.is_equality
+        is_right = jnp.all(active == last.active)
+        z = jnp.concatenate([x, jnp.where(active & last.active, multipliers, 0)])
+        # A step on the wrong set says nothing of how near the run had come.
+        acceptable = jnp.where(last.num_steps == 0, length / 16, last.acceptable) * is_right
+        return _Iterate(z, c, active, is_right, last.num_steps + 1, length, acceptable)
+
+    def goes_on(last: _Iterate) -> jax.Array:
+        # A stiff penalty's multipliers can make the Hessian too steep, and the first step short.
+        has_ended = last.is_right & ~(last.length > rounding) & (last.num_steps > 1)
+        return (last.num_steps < _MOST_STEPS) & ~has_ended
+
+    z, zero = conditions.unknowns, jnp.zeros((), scaling.sizes.dtype)
+    guess = (z[count:] > 0) | constraints.is_equality
+    start = _Iterate(z, 0 * scaling.c, guess, jnp.array(False), jnp.int32(0), zero, zero)
+    end = lax.while_loop(goes_on, newton, start)
+    has_settled = end.is_right & (end.length <= jnp.maximum(end.acceptable, rounding))
     # The steps also vanish on a bound, or where a constraint has no slope.
-    is_met = ratio(constraints.violations(c), scaling.c) <= tolerances.ACCEPTABLE_ERROR(
-        flat.view.eps
-    )
-    has_converged = has_right_set & has_settled & is_met
-    return Refinement(x=x, multipliers=multipliers, has_converged=has_converged)
+    is_met = ratio(constraints.violations(end.c), scaling.c) <= tolerances.ACCEPTABLE_ERROR(eps)
+    x, multipliers = jnp.split(end.z, [count])
+    return Refinement(x=x, multipliers=multipliers, has_converged=has_settled & is_met)

@@ -63,8 +63,7 @@ class PenaltyTermination:
 
     def _blurs_x(self, now: InnerProgress) -> jax.Array:
         """Whether the penalty hides the solution: see `refinement`."""
-        allowed = now.extent**2 / (16 * now.eps)
-        return jnp.any(now.multipliers != 0) & (now.outer.penalty > allowed)
+        return now.outer.penalty > now.extent**2 / (16 * now.eps)
 
     def _within_tol(self, now: InnerProgress) -> jax.Array | bool:
         return self.method.tol is not None and now.optimality <= self.method.tol
@@ -138,12 +137,14 @@ class PenaltyTermination:
         at_limit = self._is_at_limit(state, now, own_scaling) & had_right_scale & ~escaped
         own_slope = now.slope_in(own_scaling, _value_scale(state, now) / 10)
         stationary = self._is_stationary(now) & (now.growth < 10)
-        is_blurred = self._blurs_x(now)
-        refinement = refine(at_limit & is_blurred & (self.method.tol is None))
-        is_blurred &= outer.penalty > MILD_PENALTY
-        is_resolved = (now.extent > _LEAST_EXTENT * eps) | jnp.all(now.multipliers == 0)
-        stationary &= ~is_blurred
         stationary &= own_slope <= max(tolerances.NEGLIGIBLE_SLOPE(eps), _COARSE)
+        # A point with no multipliers may only seem free: one rounding away, the penalty is a wall.
+        is_blurred, binds = self._blurs_x(now), jnp.any(now.multipliers != 0)
+        needs_refining = at_limit & is_blurred & (binds | stationary)
+        refinement = refine(needs_refining & (self.method.tol is None))
+        is_blurred &= binds & (outer.penalty > MILD_PENALTY)
+        is_resolved = (now.extent > _LEAST_EXTENT * eps) | ~binds
+        stationary &= ~is_blurred
         is_too_stiff = at_limit & ~stationary
         is_repeat = is_too_stiff & ~is_running(now.inner) & (now.moved < 1e-3)
         num_repeats = jnp.where(is_repeat, outer.num_repeats + 1, 0)
