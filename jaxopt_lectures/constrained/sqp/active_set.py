@@ -117,7 +117,7 @@ def _meets_constraints(model: QuadraticModel, step: QPStep) -> jax.Array:
 def _revised(model: QuadraticModel, step: QPStep) -> ActiveSet:
     """With the constraints that `step` breaks, and without those that pull the wrong way."""
     tiny, sides, d = _ROUNDING * model.eps, step.active.sides, step.d
-    broken = model.c + matvec(model.J, d) > tiny * (1 + max_norm(d))
+    broken = model.c + matvec(model.J, d) > model.eps + tiny * max_norm(d)
     rows = model.is_equality | jnp.where(step.active.rows, step.multipliers >= -tiny, broken)
     pushes = (sides * _slope(model, d, step.multipliers, step.shift) <= tiny) | (
         model.lower == model.upper
