@@ -77,12 +77,12 @@ class Lagrangian(FunctionProblem):
 class KKTConditions(Conditions):
     """The Lagrangian is stationary, and the constraints that have a multiplier hold as equalities.
 
-    z holds the free variables and then the multipliers. With `all_active`, every constraint holds.
+    z holds the free variables and then the multipliers.
     """
 
     is_symmetric: ClassVar[bool] = True
 
-    def __init__(self, problem: FunctionProblem, near: Solution, all_active: bool = False) -> None:
+    def __init__(self, problem: FunctionProblem, near: Solution) -> None:
         given = ((problem.eq, near.multipliers.eq), (problem.ineq, near.multipliers.ineq))
         if any(function is not None and found is None for function, found in given):
             raise ValueError(
@@ -92,13 +92,13 @@ class KKTConditions(Conditions):
         self._problem, self._near = problem, near
         constraints = self._constraints = Constraints(problem, near.x)
         found = flat_constraints((near.multipliers.eq, near.multipliers.ineq), constraints.dtype)
-        self._active = constraints.is_equality | (constant(found) > 0) | all_active
-        stationarity = self._stationarity(found)
+        self._active = (constant(found) > 0) | constraints.is_equality
+        stationarity = self._stationarity(self._active, found)
         self._free, self.is_free = stationarity.unknowns, stationarity.is_free
         self._z = jnp.concatenate([self._free, jnp.where(self._active, found, 0)])
 
-    def _stationarity(self, multipliers: jax.Array) -> Stationarity:
-        lagrangian = Lagrangian.of(self._problem, jnp.where(self._active, multipliers, 0))
+    def _stationarity(self, active: jax.Array, multipliers: jax.Array) -> Stationarity:
+        lagrangian = Lagrangian.of(self._problem, jnp.where(active, multipliers, 0))
         return Stationarity(lagrangian, self._near)
 
     @property
@@ -110,14 +110,18 @@ class KKTConditions(Conditions):
         return jnp.asarray(self._constraints.is_equality)
 
     def residual(self, z: jax.Array) -> jax.Array:
+        return self.residual_on(self._active, z)
+
+    def residual_on(self, active: jax.Array, z: jax.Array) -> jax.Array:
+        """The residual if the `active` constraints hold, and the others have no multipliers."""
         free, multipliers = jnp.split(z, [self._free.size])
-        stationarity = self._stationarity(multipliers)
+        stationarity = self._stationarity(active, multipliers)
         c = self._constraints(stationarity.parameters(free))
-        return jnp.concatenate([stationarity.residual(free), jnp.where(self._active, c, 0)])
+        return jnp.concatenate([stationarity.residual(free), jnp.where(active, c, 0)])
 
     def solution(self, z: jax.Array) -> Solution:
         free, multipliers = jnp.split(z, [self._free.size])
-        found = self._stationarity(multipliers).solution(free)
+        found = self._stationarity(self._active, multipliers).solution(free)
         multipliers = jnp.where(self._active, multipliers, 0)
         return Solution(
             x=found.x,

@@ -4,7 +4,7 @@ Rounding x moves it across the constraints, which under the penalty ρ costs as 
 distance along them. The KKT equations hold no ρ. Nocedal and Wright (2006), section 18.1.
 """
 
-from typing import NamedTuple
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +34,8 @@ class Refinement:
     has_converged: jax.Array
 
 
-class _Iterate(NamedTuple):
+@record
+class _Iterate:
     """z holds x and the multipliers. The last step had this `length`, and kept the `active` set if
     that `is_right`. After the last step of all, a length below `acceptable` will do."""
 
@@ -52,15 +53,11 @@ def refined(
 ) -> Refinement:
     """On the bounds that have multipliers at `near`. The constraints that have them are a first
     guess at the active set, which each step corrects: Hintermüller, Ito and Kunisch (2002)."""
-    conditions, count = KKTConditions(flat.problem, near, all_active=True), flat.view.size
+    conditions, count = KKTConditions(flat.problem, near), flat.view.size
     eps, rounding = flat.view.eps, _ROUNDING * flat.view.eps
 
     def newton(last: _Iterate) -> _Iterate:
-        kept = jnp.concatenate([jnp.ones(count, bool), last.active])
-
-        def equations(z: jax.Array) -> jax.Array:
-            return jnp.where(kept, conditions.residual(jnp.where(kept, z, 0)), 0)
-
+        equations = partial(conditions.residual_on, last.active)
         jacobian, residual = linear_map(equations, last.z), equations(last.z)
         step = solve_indefinite(jacobian, residual, conditions.is_equality, balanced=False)
         step = step.at[:count].multiply(conditions.is_free)
@@ -74,7 +71,15 @@ def refined(
         z = jnp.concatenate([x, jnp.where(active & last.active, multipliers, 0)])
         # A step on the wrong set says nothing of how near the run had come.
         acceptable = jnp.where(last.num_steps == 0, length / 16, last.acceptable) * is_right
-        return _Iterate(z, c, active, is_right, last.num_steps + 1, length, acceptable)
+        return _Iterate(
+            z=z,
+            c=c,
+            active=active,
+            is_right=is_right,
+            num_steps=last.num_steps + 1,
+            length=length,
+            acceptable=acceptable,
+        )
 
     def goes_on(last: _Iterate) -> jax.Array:
         # A stiff penalty's multipliers can make the Hessian too steep, and the first step short.
@@ -83,7 +88,15 @@ def refined(
 
     z, zero = conditions.unknowns, jnp.zeros((), scaling.sizes.dtype)
     guess = (z[count:] > 0) | constraints.is_equality
-    start = _Iterate(z, 0 * scaling.c, guess, jnp.array(False), jnp.int32(0), zero, zero)
+    start = _Iterate(
+        z=z,
+        c=0 * scaling.c,
+        active=guess,
+        is_right=jnp.array(False),
+        num_steps=jnp.int32(0),
+        length=zero,
+        acceptable=zero,
+    )
     end = lax.while_loop(goes_on, newton, start)
     has_settled = end.is_right & (end.length <= jnp.maximum(end.acceptable, rounding))
     # The steps also vanish on a bound, or where a constraint has no slope.
