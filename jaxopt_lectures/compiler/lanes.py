@@ -202,6 +202,7 @@ def _main_loop(equations: Sequence[JaxprEqn]) -> int | None:
     loops = [
         k
         for k, eqn in enumerate(equations)
-        if eqn.primitive.name == "while" and not runs_at_most_once(**eqn.params)
+        if eqn.primitive.name == "while"
+        and not (eqn.params["cond_jaxpr"].out_avals[0].shape or runs_at_most_once(**eqn.params))
     ]
     return max(loops, key=lambda k: size(equations[k]), default=None)

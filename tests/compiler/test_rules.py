@@ -158,6 +158,7 @@ CASES = {
         k[0], [jnp.sin, lambda x: x, lambda x: x[::-1], jnp.zeros_like], x
     ),
     "while": collatz,
+    "while for each entry": lambda x, v, k: jax.vmap(lambda n: collatz(x, v, n[None]))(k),
     "scan": lambda x, v, k: [
         lax.scan(lambda c, row: (jnp.tanh(c + row), c @ row), v, x, reverse=r)
         for r in (False, True)

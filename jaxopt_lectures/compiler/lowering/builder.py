@@ -25,7 +25,7 @@ from jaxopt_lectures.compiler.ir.indices import (
     flatten,
     index_of,
 )
-from jaxopt_lectures.compiler.ir.scalars import INT64, Expr, from_parts, parts
+from jaxopt_lectures.compiler.ir.scalars import INT64, Expr, Unsupported, from_parts, parts
 from jaxopt_lectures.compiler.ir.statements import (
     Branch,
     Buffer,
@@ -83,6 +83,8 @@ class Array:
         return math.prod(self.shape)
 
     def item(self) -> Expr:
+        if self.size != 1:
+            raise Unsupported(f"it has an array of shape {self.shape} where a scalar is expected")
         return self.at((0,) * len(self.shape))
 
 

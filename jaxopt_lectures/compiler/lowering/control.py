@@ -9,7 +9,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax.extend.core import Literal
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Literal, jaxpr_as_fun
 
 from jaxopt_lectures.compiler.ir.indices import Index, Position, flatten, index_of
 from jaxopt_lectures.compiler.ir.scalars import (
@@ -28,6 +30,7 @@ from jaxopt_lectures.compiler.lowering.interpreter import (
     ArrayType,
     constant_array,
     evaluate,
+    evaluate_function,
     rule,
     type_of,
 )
@@ -174,6 +177,9 @@ def _while(
     cond_nconsts: int,
     body_nconsts: int,
 ) -> Arrays:
+    if cond_jaxpr.out_avals[0].shape:
+        loop = functools.partial(_while_any, cond_jaxpr, body_jaxpr, cond_nconsts, body_nconsts)
+        return evaluate_function(b, loop, xs)
     for_test, for_body, start = while_operands(xs, cond_nconsts, body_nconsts)
     if runs_at_most_once(cond_jaxpr, body_jaxpr, cond_nconsts):
         start = list(map(b.reusable, start))
@@ -186,6 +192,21 @@ def _while(
         return evaluate(b, cond_jaxpr, [*for_test, *values])[0].item() & ~is_stopped()
 
     return _repeat(b, start, goes_on, lambda values: evaluate(b, body_jaxpr, [*for_body, *values]))
+
+
+def _while_any(test: Any, body: Any, cond_nconsts: int, body_nconsts: int, *xs: Any) -> Any:
+    """Under `vmap` each entry has a predicate, and keeps its values once that is false."""
+    for_test, for_body, start = while_operands(xs, cond_nconsts, body_nconsts)
+
+    def tested(values: list[Any]) -> Any:
+        return jaxpr_as_fun(test)(*for_test, *values)[0], values
+
+    def step(carry: Any) -> Any:
+        goes_on, values = carry
+        pairs = zip(jaxpr_as_fun(body)(*for_body, *values), values, strict=True)
+        return tested([jnp.where(goes_on.T, new.T, old.T).T for new, old in pairs])
+
+    return lax.while_loop(lambda carry: jnp.any(carry[0]), step, tested(start))[1]
 
 
 @rule("scan")

@@ -14,7 +14,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxopt_lectures.compiler.ir.scalars import Unsupported
 from jaxopt_lectures.compiler.lowering.builder import Array, Builder
-from jaxopt_lectures.compiler.lowering.interpreter import RULES, evaluate
+from jaxopt_lectures.compiler.lowering.interpreter import RULES, evaluate_function
 
 _LARGEST_ORDER = 64  # Beyond this, a blocked factorisation is faster.
 _LONGEST_PLAIN_SUM = 128
@@ -33,14 +33,7 @@ def decomposition(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any
                 found = jax.tree.leaves(function(*operands, **parameters))
                 return [y.astype(kind.dtype) for y, kind in zip(found, kinds, strict=True)]
 
-            shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in xs]
-            with (
-                jax.enable_x64(True),
-                jax.numpy_rank_promotion("allow"),
-                jax.numpy_dtype_promotion("standard"),
-            ):
-                closed = jax.make_jaxpr(typed)(*shapes)
-            found = evaluate(b, closed, xs)
+            found = evaluate_function(b, typed, xs)
             return found if isinstance(out, list) else found[0]
 
         lower.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
@@ -135,6 +136,16 @@ def evaluate(b: Builder, closed: Any, arguments: Sequence[Array]) -> list[Array]
     frame.bind(frame.jaxpr.invars, arguments)
     frame.run(frame.equations)
     return frame.read(frame.jaxpr.outvars)
+
+
+def evaluate_function(
+    b: Builder, function: Callable[..., Any], arguments: Sequence[Array]
+) -> list[Array]:
+    """As `evaluate`, for a function that is written in JAX."""
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments]
+    with jax.enable_x64(True):
+        closed = jax.make_jaxpr(function)(*shapes)
+    return evaluate(b, closed, arguments)
 
 
 def _rule_for(eqn: JaxprEqn) -> tuple[Callable[..., Any], dict[str, Any]]:

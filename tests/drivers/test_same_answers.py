@@ -1,0 +1,36 @@
+"""Models as people write them, whose fits must not depend on the engine."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxopt_lectures as jl
+
+
+def orbit(p, t):
+    def anomaly(mean):
+        def gap(angle):
+            return angle - p[1] * jnp.sin(angle) - mean
+
+        def newton(angle):
+            return angle - gap(angle) / (1 - p[1] * jnp.cos(angle))
+
+        return lax.while_loop(lambda angle: abs(gap(angle)) > 2e-6, newton, mean)
+
+    return p[0] * jnp.cos(jax.vmap(anomaly)(t))
+
+
+MODELS = {
+    "a loop for each point": orbit,
+}
+
+
+@pytest.mark.parametrize("engine", ["kernel", "xla"])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_fit_finds_the_truth(name, engine):
+    t, truth = jnp.linspace(0, 6, 40), np.array([[2, 0.6], [1.8, 0.5], [2.5, 0.55]])
+    curves = np.stack([MODELS[name](p, t) for p in jnp.asarray(truth)])
+    fits = jl.curve_fit(MODELS[name], t, jl.each(curves), np.array([1.5, 0.48]), engine=engine)
+    np.testing.assert_allclose(fits.x, truth, 1e-4)
