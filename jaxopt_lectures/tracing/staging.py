@@ -21,6 +21,7 @@ from jaxopt_lectures.pytrees.records import PyTree, box, spec, unbox
 from jaxopt_lectures.tracing.closures import unrounded
 from jaxopt_lectures.tracing.fingerprint import array_key, derivative_key, fingerprint
 from jaxopt_lectures.tracing.integers import becomes_float, evaluate_without_overflow, may_overflow
+from jaxopt_lectures.tracing.masks import evaluate_with_choices, has_mask
 from jaxopt_lectures.tracing.quirks import setting, with_constants_as_arguments
 from jaxopt_lectures.tracing.singularities import evaluate_with_finite_slopes, may_be_singular
 
@@ -45,6 +46,7 @@ class ComparableJaxpr:
         """The rewritings that it needs. They are looked for only when a solve is traced."""
         repairs = (
             (may_overflow, evaluate_without_overflow),
+            (has_mask, evaluate_with_choices),
             (may_be_singular, evaluate_with_finite_slopes),
         )
         return [repair for is_needed, repair in repairs if is_needed(self.jaxpr)]

@@ -118,6 +118,7 @@ CASES = {
         "bij,bjk->bik", jnp.stack([x, x**2]), jnp.stack([x.T, -x.T])
     ),
     "complex products": lambda x, v, k: ((x * 1j + 1) @ jnp.exp(1j * v), jnp.cumsum(v * 1j)[k]),
+    "masks": lambda x, v, k: ((x > 0) * jnp.log(x), (v > 0) * jnp.log(x)),
     "quotients": lambda x, v, k: (x / v[0], x / v, x / 3, v / v),
     "dynamic_slice": lambda x, v, k: (lax.dynamic_slice(x, k[:2], (2, 3)), x[k[2]], v[k[3]]),
     "dynamic_update_slice": lambda x, v, k: (

@@ -24,6 +24,8 @@ def orbit(p, t):
 
 MODELS = {
     "a loop for each point": orbit,
+    "a mask on NaN": lambda p, t: p[0] * ((t > 1) * jnp.sqrt(t - 1)) + p[1],
+    "a mask that moves": lambda p, t: p[0] * ((t > p[1]) * (t - p[1]) ** 1.5),
 }
 
 

@@ -65,6 +65,7 @@ class Array:
         buffer: What holds them in that order, if anything.
         fill: The one scalar that they all are, if so.
         factors: Two arrays whose product it is, if its only consumer may fuse that with a sum.
+        flags: The booleans that it was converted from, if any.
         is_constant: Whether it depends on no argument.
     """
 
@@ -76,6 +77,7 @@ class Array:
     buffer: Buffer | None = None
     fill: Expr | None = None
     factors: tuple["Array", "Array"] | None = None
+    flags: "Array | None" = None
     is_constant: bool = False
 
     @property

@@ -257,6 +257,10 @@ RULES.update({name: _entrywise(name) for name in _OF_REALS | _OF_COMPLEX})
 
 @rule("mul")
 def _multiply(b: Builder, out: ArrayType, x: Array, y: Array) -> Array:
+    for mask, other in ((x, y), (y, x)):
+        if mask.flags is not None and mask.shape == out.shape:  # In XLA, False · NaN is 0.
+            operands = mask.flags, convert_array(b, other, out.dtype)
+            return map_entries(b, out, lambda flag, v: select(flag, v, 0), operands)
     x, y = (broadcast(b, convert_array(b, z, out.dtype), out.shape) for z in (x, y))
     product = map_entries(b, out, scalar_rule("mul", out.dtype), (x, y))
     if out.dtype.kind != "f" or product is x or product is y:
@@ -314,7 +318,8 @@ def convert_array(b: Builder, x: Array, dtype: np.dtype) -> Array:
 
 @rule("convert_element_type")
 def _convert_element_type(b: Builder, out: ArrayType, x: Array) -> Array:
-    return convert_array(b, x, out.dtype)
+    found = convert_array(b, x, out.dtype)
+    return dataclasses.replace(found, flags=x) if x.dtype.kind == "b" != out.dtype.kind else found
 
 
 @rule("bitcast_convert_type")
