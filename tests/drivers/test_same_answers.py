@@ -26,6 +26,7 @@ MODELS = {
     "a loop for each point": orbit,
     "a mask on NaN": lambda p, t: p[0] * ((t > 1) * jnp.sqrt(t - 1)) + p[1],
     "a mask that moves": lambda p, t: p[0] * ((t > p[1]) * (t - p[1]) ** 1.5),
+    "the phase of a negative number": lambda p, t: p[0] * jnp.angle((t - 5) * (1 + 0j)) + p[1],
 }
 
 

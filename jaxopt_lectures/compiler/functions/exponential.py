@@ -73,7 +73,7 @@ def _exp_near_zero(r: Expr) -> Expr:
     return fma(fma(_exp_series(r), r, 1), r, 1)
 
 
-def exp(x: Expr, correction: Expr | float = 0, halvings: int = 0) -> Expr:
+def exp(x: Expr, correction: Expr | float = -0.0, halvings: int = 0) -> Expr:
     """e^(x + correction) / 2^halvings, for a correction within the rounding of x."""
     info = np.finfo(x.dtype)
     x = clamp((info.minexp + halvings - 0.5) * LN2, x, (info.maxexp + halvings + 0.5) * LN2)
@@ -114,7 +114,7 @@ def _with_edges_of_log(x: Expr, found: Expr) -> Expr:
     return select(x >= tiny, select(x < math.inf, found, x), below)
 
 
-def log(x: Expr, correction: Expr | float = 0) -> Expr:
+def log(x: Expr, correction: Expr | float = -0.0) -> Expr:
     f, e = _frexp(x)
     high, low = split_constant(_EXACT_LN2, x.dtype, 2)
     return _with_edges_of_log(x, fma(e, high, _log_near_one(f) + fma(e, low, correction)))

@@ -49,16 +49,22 @@ class Expr:
     def holds(self, value: float) -> bool:
         return self.op == "constant" and self.detail == value
 
+    def is_zero(self, negative: bool) -> bool:
+        """Whether it is the constant 0, and if a float, has that sign."""
+        return self.holds(0) and (self.dtype.kind != "f" or np.signbit(self.detail) == negative)
+
     def like(self, value: Operand) -> "Expr":
         return value if isinstance(value, Expr) else constant(value, self.dtype)
 
     def __add__(self, other: Operand) -> "Expr":
         other = self.like(other)
-        return self if other.holds(0) else other if self.holds(0) else apply("add", self, other)
+        if other.is_zero(negative=True):  # Adding +0 would turn −0 into +0.
+            return self
+        return other if self.is_zero(negative=True) else apply("add", self, other)
 
     def __sub__(self, other: Operand) -> "Expr":
         other = self.like(other)
-        return self if other.holds(0) else apply("sub", self, other)
+        return self if other.is_zero(negative=False) else apply("sub", self, other)
 
     def __mul__(self, other: Operand) -> "Expr":
         other = self.like(other)
@@ -237,7 +243,7 @@ def select(condition: Expr, yes: Operand, no: Operand) -> Expr:
 def fma(a: Expr, b: Operand, c: Operand) -> Expr:
     """ab + c, rounded once."""
     b, c = a.like(b), a.like(c)
-    if a.dtype.kind != "f" or a.holds(1) or b.holds(1) or c.holds(0):
+    if a.dtype.kind != "f" or a.holds(1) or b.holds(1) or c.is_zero(negative=True):
         return a * b + c
     return apply("fma", a, b, c)
 

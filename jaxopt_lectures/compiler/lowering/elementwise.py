@@ -270,6 +270,9 @@ def _multiply(b: Builder, out: ArrayType, x: Array, y: Array) -> Array:
 
 @rule("add", "add_any")
 def _add(b: Builder, out: ArrayType, x: Array, y: Array) -> Array:
+    for zero, other in ((y, x), (x, y)):
+        if zero.fill is not None and zero.fill.holds(0):  # XLA drops such a term too.
+            return broadcast(b, other, out.shape)
     for product, other in ((y, x), (x, y)):
         if product.factors is not None and product.shape == out.shape:
             return map_entries(b, out, fma, (*product.factors, other))

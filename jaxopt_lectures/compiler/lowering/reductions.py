@@ -45,9 +45,11 @@ def _take_in(op: str, total: Expr | None, term: Summand) -> Expr:
     return value if total is None else scalar_rule(op, dtype)(total, value)
 
 
-def _fold(op: str, terms: Sequence[Summand]) -> Expr:
+def _fold(op: str, terms: Sequence[Summand], is_whole: bool = True) -> Expr:
     count = min(max(len(terms) // _CHAIN, 1), 4)
     totals: list[Any] = [None] * count
+    if is_whole and op == "add" and len(terms) > 1:  # XLA's sum of several −0 is +0.
+        totals[0] = terms[0][0].like(0)
     for k, term in enumerate(terms):
         totals[k % count] = _take_in(op, totals[k % count], term)
     return functools.reduce(scalar_rule(op, totals[0].dtype), totals)
@@ -84,7 +86,7 @@ def reduce(
         address = flatten(position, out.shape)
         if not inner:
             return writes_of(buffer, address, _fold(op, terms))
-        new = terms[0] if len(terms) == 1 else (_fold(op, terms),)
+        new = terms[0] if len(terms) == 1 else (_fold(op, terms, is_whole=False),)
         is_norm = op == "max" and is_magnitude(new[0])  # These compare as integers, more cheaply.
         starts = parts(constant(0, out.dtype) if is_norm else identity_of(op, out.dtype))
         totals = [Expr("accumulator", start.dtype, detail=start) for start in starts]
