@@ -36,6 +36,7 @@ class Request:
         is_forced: Whether to take a kernel even where XLA should be faster.
         is_required: Whether it is an error if there is none.
         is_brief: Whether the work is so little that optimising its code would not pay.
+        is_wanted: Whether to look for a kernel at all.
     """
 
     is_forced: bool = False
@@ -43,12 +44,16 @@ class Request:
     lanes: int | None = None
     threads: int | None = None
     is_brief: bool = False
+    is_wanted: bool = True
 
     def excuse(self, reason: Unsupported) -> str:
         """Why XLA takes over, if it may."""
         if self.is_required:
             raise ValueError(f'`engine="kernel"` cannot run this, because {reason}.') from None
         return str(reason)
+
+
+NO_KERNEL = Request(is_wanted=False)
 
 
 def check_primitives(closed: Any) -> None:

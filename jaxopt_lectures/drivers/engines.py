@@ -7,6 +7,7 @@ from typing import Any, Literal
 import jax
 
 from jaxopt_lectures.compiler.calls import primitive
+from jaxopt_lectures.compiler.calls.plain import on_xla
 from jaxopt_lectures.compiler.calls.rows import count_rows
 from jaxopt_lectures.compiler.ir.scalars import Unsupported
 from jaxopt_lectures.compiler.kernels import Kernel, Request, check_primitives, find_kernel
@@ -116,4 +117,4 @@ def call_once(function: Any, inputs: PyTree, request: Request | None) -> PyTree:
         program = TracedFunction(function, Batch.of(inputs))
         if program.may_be_kernel(request):
             return program.call(request)
-    return function(inputs)
+    return on_xla(function, inputs)

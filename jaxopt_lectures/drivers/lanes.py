@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxopt_lectures.compiler.calls.plain import on_xla
 from jaxopt_lectures.compiler.calls.rows import map_rows
 from jaxopt_lectures.compiler.kernels import Request
 from jaxopt_lectures.core.batch import Batch
@@ -32,7 +33,7 @@ def map_each(batch: Batch, _count: Any, function: Any, request: Request | None =
     """`function` of every solve's part of `batch`. With a `request` it must be jitted."""
     if request is not None and (program := TracedFunction(function, batch)).may_be_kernel(request):
         return program.call(request)
-    return map_rows(lambda row: function(batch.inputs(row)), batch.rows)
+    return on_xla(lambda own: map_rows(lambda row: function(own.inputs(row)), own.rows), batch)
 
 
 def vmapped(batch: Batch, count: jax.Array, room: int, width: int, stride: int) -> Result:

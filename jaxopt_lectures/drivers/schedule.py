@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxopt_lectures.compiler.calls.plain import on_xla
 from jaxopt_lectures.compiler.footprint import Footprint, footprint
 from jaxopt_lectures.compiler.kernels import Kernel, Request, run_on_host
 from jaxopt_lectures.compiler.targets.cpu import CpuKernel, usable_cores
@@ -149,8 +150,8 @@ def _chunk(
             return TracedFunction(run, own).call(request)
         if (width := min(lanes or _width(batch, platform), room)) > 1:
             stride = (_CPU if platform == "cpu" else _ACCELERATOR)[2]
-            return vmapped(own, count, room, width, stride)
-        return one_by_one(own, count, room)
+            return on_xla(lambda: vmapped(own, count, room, width, stride))
+        return on_xla(lambda: one_by_one(own, count, room))
 
     return across(devices, on_device, batch.rows, count, batch.with_rows(itertools.repeat(None)))
 

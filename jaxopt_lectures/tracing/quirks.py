@@ -3,12 +3,13 @@
 `tests/tracing/test_quirks.py` tells when each workaround is no longer needed.
 """
 
+import functools
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import DebugInfo, Jaxpr, JaxprEqn, Var
+from jax.extend.core import DebugInfo, Jaxpr, JaxprEqn, Primitive, Var
 from jax.sharding import AbstractMesh, Mesh
 
 _MAPPINGS_ALLOWED = pathlib.Path("/proc/sys/vm/max_map_count")
@@ -31,6 +32,18 @@ def with_constants_as_arguments(jaxpr: Jaxpr) -> Jaxpr:
     variables = [*jaxpr.constvars, *jaxpr.invars]
     names = jaxpr.debug_info._replace(arg_names=None)
     return Jaxpr((), variables, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, names)
+
+
+def with_equations(closed: Any, equations: Sequence[JaxprEqn]) -> Any:
+    """The same jaxpr, with or without constants, but for its equations."""
+    jaxpr = open_jaxpr(closed)[0]
+    new = jaxpr.replace(eqns=equations)
+    return new if jaxpr is closed else closed.replace(jaxpr=new)
+
+
+def written_out(primitive: Primitive, parameters: Mapping[str, Any]) -> Callable[..., Any]:
+    """The function of a primitive whose author has written it in JAX, as Equinox's and lineax's."""
+    return functools.partial(primitive.impl, **parameters)
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:

@@ -1,5 +1,7 @@
 """Models as people write them, whose fits must not depend on the engine."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -37,3 +39,32 @@ def test_a_fit_finds_the_truth(name, engine):
     curves = np.stack([MODELS[name](p, t) for p in jnp.asarray(truth)])
     fits = jl.curve_fit(MODELS[name], t, jl.each(curves), np.array([1.5, 0.48]), engine=engine)
     np.testing.assert_allclose(fits.x, truth, 1e-4)
+
+
+def gaussian_process(p, t, y):
+    covariance = jnp.exp(p[0] - (t[:, None] - t) ** 2 * jnp.exp(p[1]))
+    lower = jnp.linalg.cholesky(covariance + jnp.exp(p[2]) * jnp.eye(len(t)))
+    white = jax.scipy.linalg.solve_triangular(lower, y, lower=True)
+    return white @ white / 2 + jnp.log(jnp.diag(lower)).sum()
+
+
+def fit_one(t, y):
+    return jl.minimize(gaussian_process, jnp.zeros(3), args=(t, y), engine="xla").x
+
+
+def fit_batch(t, y):
+    problem = jl.Objective(gaussian_process, args=(jl.each(t), jl.each(y)))
+    return jl.solve_batch(problem, jnp.zeros(3), engine="xla").x
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about LAPACK")
+@pytest.mark.parametrize(
+    "fit",
+    [fit_batch, jax.vmap(fit_one), jax.grad(lambda t, y: jax.vmap(fit_one)(t, y).sum())],
+    ids=["batch", "vmap", "gradient"],
+)
+def test_xla_never_gets_a_batch_of_factorisations(fit):
+    """Two such calls at once deadlock on two cores."""
+    text = jax.jit(fit).lower(*np.ones((2, 7, 65))).as_text()
+    calls = [line for line in text.splitlines() if "custom_call @lapack" in line]
+    assert calls and not [line for line in calls if re.search(r"<([2-9]|\d\d+)x\d+x\d+x", line)]

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import mlir
 
 from jaxopt_lectures.compiler.calls.primitive import kernel_p
@@ -18,10 +19,12 @@ from jaxopt_lectures.compiler.calls.rows import (
     map_rows,
     merged,
 )
+from jaxopt_lectures.compiler.footprint import footprint
 from jaxopt_lectures.compiler.ir.scalars import Unsupported
 from jaxopt_lectures.compiler.kernels import Kernel, Request, find_kernel
 from jaxopt_lectures.compiler.targets.cpu import CpuKernel
 from jaxopt_lectures.compiler.targets.ffi import Launch
+from jaxopt_lectures.tracing.unbatching import may_call_lapack, unbatched
 
 
 def _lower(context: Any, *operands: Any, jaxpr: Any, mapped: Mapped, request: Request) -> Any:
@@ -31,9 +34,14 @@ def _lower(context: Any, *operands: Any, jaxpr: Any, mapped: Mapped, request: Re
     def plain(*xs: Any) -> Any:
         return in_xla(jaxpr, xs, mapped, all_at_once if is_spread else map_rows)
 
-    function: Callable[..., Any] = plain
+    def one_matrix_at_a_time(*xs: Any) -> Any:
+        return jaxpr_as_fun(unbatched(jax.make_jaxpr(plain)(*xs)))(*xs)
+
+    is_portable = module.lowering_parameters.for_export
+    may_hang = module.platforms[0] == "cpu" and may_call_lapack(footprint(jaxpr).primitives)
+    function: Callable[..., Any] = one_matrix_at_a_time if may_hang and not is_portable else plain
     # An exported program cannot hold a call into this process, whatever was asked for.
-    if not module.lowering_parameters.for_export and rows != 0:
+    if request.is_wanted and not is_portable and rows != 0:
         try:
             kernel = find_kernel(jaxpr, mapped, rows, module.platforms[0], request, is_spread)
             launch = _launch(module, kernel, rows or 1, request)

@@ -25,11 +25,11 @@ def call(closed: Any, operands: Sequence[Any], mapped: Sequence[bool], request: 
     return kernel_p.bind(*operands, jaxpr=closed, mapped=tuple(mapped), request=request)
 
 
-@kernel_p.def_abstract_eval
+@kernel_p.def_effectful_abstract_eval
 def _result_types(*operands: Any, jaxpr: Any, mapped: Mapped, request: Request) -> Any:
     if (rows := count_rows(operands, mapped)) is None:
-        return jaxpr.out_avals
-    return [core.unmapped_aval(rows, 0, aval) for aval in jaxpr.out_avals]
+        return jaxpr.out_avals, jaxpr.effects
+    return [core.unmapped_aval(rows, 0, aval) for aval in jaxpr.out_avals], jaxpr.effects
 
 
 @kernel_p.def_impl
@@ -52,7 +52,7 @@ def _within_a_kernel(*operands: Any, jaxpr: Any, mapped: Mapped, request: Reques
 def _drop_unused(is_used: Sequence[bool], *rest: Any) -> Any:
     """Results that nothing reads are neither computed nor written."""
     eqn = equation_among(rest)
-    if not any(is_used):
+    if not (any(is_used) or eqn.effects):
         return [False] * len(eqn.invars), None
     closed = eqn.params["jaxpr"]
 
