@@ -34,7 +34,7 @@ from jaxopt_lectures.drivers.chain import run_stages
 from jaxopt_lectures.drivers.derivatives.implicit import Implicit, differentiable
 from jaxopt_lectures.drivers.derivatives.unrolled import Unrolled, run_unrolled
 from jaxopt_lectures.drivers.devices import chosen_devices, on_any_mesh
-from jaxopt_lectures.drivers.engines import ENGINES, Engine
+from jaxopt_lectures.drivers.engines import ENGINES, Engine, honouring_engine
 from jaxopt_lectures.drivers.grids import over_grid
 from jaxopt_lectures.drivers.lanes import map_each
 from jaxopt_lectures.drivers.loop import Task
@@ -46,6 +46,7 @@ from jaxopt_lectures.pytrees.trees import constant
 
 
 @pointing_at_nans
+@honouring_engine
 @on_any_mesh
 def solve_batch(
     problem: Problem,
@@ -115,6 +116,7 @@ def is_batch(problem: Problem, x0: PyTree, solver: Solver | None, keywords: dict
 
 
 @pointing_at_nans
+@honouring_engine
 @on_any_mesh
 def multistart(
     problem: Problem, starts: PyTree, solver: Solver | None = None, **keywords: Any

@@ -10,6 +10,7 @@ from jaxopt_lectures.api.batches import solve_batch, solve_rows, varying_argumen
 from jaxopt_lectures.api.single import solve
 from jaxopt_lectures.core.each import Each, batch_size
 from jaxopt_lectures.core.solver import Solver
+from jaxopt_lectures.drivers.engines import honouring_engine
 from jaxopt_lectures.drivers.grids import over_grid
 from jaxopt_lectures.fitting.curves.problem import CurveFit
 from jaxopt_lectures.fitting.curves.result import FitResult
@@ -20,6 +21,7 @@ from jaxopt_lectures.pytrees.trees import constant
 
 
 @with_own_exceptions
+@honouring_engine
 def curve_fit(
     model: Callable[..., Any],
     t: PyTree,

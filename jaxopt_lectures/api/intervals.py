@@ -29,7 +29,7 @@ from jaxopt_lectures.core.options import check_choice, check_count, check_number
 from jaxopt_lectures.core.result import Result
 from jaxopt_lectures.core.solver import Solver
 from jaxopt_lectures.drivers.devices import on_any_mesh
-from jaxopt_lectures.drivers.engines import ENGINES, Engine
+from jaxopt_lectures.drivers.engines import ENGINES, Engine, honouring_engine
 from jaxopt_lectures.drivers.grids import batch_shape, over_grid, with_shape
 from jaxopt_lectures.drivers.lanes import map_each
 from jaxopt_lectures.drivers.schedule import BatchPlan, map_batch
@@ -46,6 +46,7 @@ _MOST_FREEDOM = 4096  # Beyond so many degrees, Student's t is taken to be norma
 
 
 @with_own_exceptions
+@honouring_engine
 @on_any_mesh
 def profile_intervals(
     problem: FunctionProblem,

@@ -28,7 +28,7 @@ from jaxopt_lectures.drivers.chain import run_stages
 from jaxopt_lectures.drivers.derivatives.implicit import Implicit, differentiable
 from jaxopt_lectures.drivers.derivatives.unrolled import Unrolled, run_unrolled
 from jaxopt_lectures.drivers.devices import Devices, chosen_devices, on_any_mesh
-from jaxopt_lectures.drivers.engines import ENGINES, Engine, request_for
+from jaxopt_lectures.drivers.engines import ENGINES, Engine, honouring_engine, request_for
 from jaxopt_lectures.drivers.loop import Task
 from jaxopt_lectures.drivers.observed import run_observed
 from jaxopt_lectures.drivers.observer import Observer, ProgressBar
@@ -41,6 +41,7 @@ from jaxopt_lectures.training.streaming import run_streamed, stream_of
 
 
 @pointing_at_nans
+@honouring_engine
 @on_any_mesh
 def solve(
     problem: Problem,

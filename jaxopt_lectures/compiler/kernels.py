@@ -17,6 +17,9 @@ from jaxopt_lectures.pytrees.host import aligned_empty
 
 Kernel = CpuKernel | cuda.CudaKernel
 
+# While this is False, whatever is traced holds no kernel. JAX's caches tell the two apart.
+kernels_allowed = jax.make_user_context(True)
+
 # XLA's threads and blocked products are faster for a single solve with an array of so many
 # entries, and for any with so many multiplications in a dense product.
 _LARGEST_ALONE, _MOST_DENSE_WORK = 2**17, 2**20

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
 
 import jax
 
@@ -10,11 +11,19 @@ from jaxopt_lectures.compiler.calls import primitive
 from jaxopt_lectures.compiler.calls.plain import on_xla
 from jaxopt_lectures.compiler.calls.rows import count_rows
 from jaxopt_lectures.compiler.ir.scalars import Unsupported
-from jaxopt_lectures.compiler.kernels import Kernel, Request, check_primitives, find_kernel
+from jaxopt_lectures.compiler.kernels import (
+    Kernel,
+    Request,
+    check_primitives,
+    find_kernel,
+    kernels_allowed,
+)
 from jaxopt_lectures.core.batch import Batch
 from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.pytrees.trees import is_traced
 from jaxopt_lectures.tracing.quirks import setting
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 Engine = Literal["auto", "kernel", "xla"]
 ENGINES = ("auto", "kernel", "xla")
@@ -52,7 +61,19 @@ def request_for(
 ) -> Request | None:
     """What to ask of the compiler; for XLA, nothing."""
     is_named = engine == "kernel"
-    return None if engine == "xla" else Request(is_named, is_named, lanes, threads)
+    is_xla = engine == "xla" or not kernels_allowed.value
+    return None if is_xla else Request(is_named, is_named, lanes, threads)
+
+
+def honouring_engine(driver: F) -> F:
+    """With `engine="xla"`, no part of the call is a kernel: no E-step, and no inner solve."""
+
+    @functools.wraps(driver)
+    def call(*args: Any, **keywords: Any) -> Any:
+        with kernels_allowed(kernels_allowed.value and keywords.get("engine") != "xla"):
+            return driver(*args, **keywords)
+
+    return call  # type: ignore[return-value]
 
 
 def if_possible(request: Request | None) -> Request | None:

@@ -11,7 +11,7 @@ from jaxopt_lectures.core.each import batch_size, one_solve
 from jaxopt_lectures.core.flat import FlatView, as_start, start_shapes
 from jaxopt_lectures.core.options import check_dense_size
 from jaxopt_lectures.drivers.devices import on_any_mesh
-from jaxopt_lectures.drivers.engines import call_once, if_possible
+from jaxopt_lectures.drivers.engines import call_once, honouring_engine, if_possible
 from jaxopt_lectures.drivers.grids import over_grid
 from jaxopt_lectures.drivers.schedule import BatchPlan, map_batch
 from jaxopt_lectures.fitting.linearisation import FlatResiduals
@@ -79,6 +79,7 @@ def check_has_error_bars(problem: Any) -> None:
 
 
 @with_own_exceptions
+@honouring_engine
 @on_any_mesh
 def error_bars(
     problem: FunctionProblem,

@@ -17,8 +17,22 @@ from jaxopt_lectures.tracing.quirks import open_jaxpr, with_equations, written_o
 
 # For each primitive, the axes that one problem has in its first operand.
 _LAPACK = dict.fromkeys(
-    "cholesky lu qr geqrf geqp3 householder_product ormqr triangular_solve eig eigh svd schur "
-    "hessenberg tridiagonal".split(),
+    [
+        "cholesky",
+        "lu",
+        "qr",
+        "geqrf",
+        "geqp3",
+        "householder_product",
+        "ormqr",
+        "triangular_solve",
+        "eig",
+        "eigh",
+        "svd",
+        "schur",
+        "hessenberg",
+        "tridiagonal",
+    ],
     2,
 ) | {"tridiagonal_solve": 1}
 _OPAQUE = ("linear_solve", "vprim")  # Of lineax and Equinox, which may call it when lowered.

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxopt_lectures.compiler.calls import primitive
 from jaxopt_lectures.compiler.footprint import footprint
-from jaxopt_lectures.compiler.kernels import Request
+from jaxopt_lectures.compiler.kernels import Request, kernels_allowed
 from jaxopt_lectures.tracing.quirks import open_jaxpr, with_constants_as_arguments
 
 _LARGE = 4096  # Entries of an array.
@@ -30,6 +30,8 @@ def fused(
 
     @jax.custom_jvp
     def call(*operands: Any) -> Any:
+        if not kernels_allowed.value:
+            return function(*operands)
         return lax.platform_dependent(*operands, cpu=as_kernel, default=function)
 
     call.defjvp(functools.partial(jax.jvp, for_derivatives))

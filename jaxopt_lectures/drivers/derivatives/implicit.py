@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxopt_lectures.compiler.kernels import Request
+from jaxopt_lectures.compiler.kernels import Request, kernels_allowed
 from jaxopt_lectures.core.batch import Batch
 from jaxopt_lectures.core.each import Each, is_each, varying
 from jaxopt_lectures.core.options import store_count, store_number
@@ -115,12 +115,14 @@ def _implied_jvp(
     solution = implied(*primals, request)
     # Only what really changes takes part: a zero times an infinite slope would be NaN.
     changes = [None if isinstance(t, SymbolicZero) else t for t in jax.tree.leaves(tangents[0])]
-    if solved.ndim:
-        changes = [Each(c) if own else c for c, own in zip(changes, varying(problem), strict=True)]
-        batch = Batch.of((problem, changes, Each(solution), Each(solved), rule))
-        found = iter(map_each(batch, None, _propagate, request))
-    else:
-        found = iter(call_once(_propagate, (problem, changes, solution, solved, rule), request))
+    with kernels_allowed(request is not None):  # JAX may call this rule after the solve's end.
+        if solved.ndim:
+            marks = zip(changes, varying(problem), strict=True)
+            changes = [Each(c) if own else c for c, own in marks]
+            batch = Batch.of((problem, changes, Each(solution), Each(solved), rule))
+            found = iter(map_each(batch, None, _propagate, request))
+        else:
+            found = iter(call_once(_propagate, (problem, changes, solution, solved, rule), request))
     return solution, jax.tree.map(
         lambda leaf: next(found) if is_float(leaf) else np.zeros(leaf.shape, jax.dtypes.float0),
         solution,

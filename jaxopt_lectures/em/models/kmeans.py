@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxopt_lectures.compiler.calls.fused import fused
+from jaxopt_lectures.compiler.kernels import kernels_allowed
 from jaxopt_lectures.core.options import store_count, store_number
 from jaxopt_lectures.core.problem import BatchSizes
 from jaxopt_lectures.core.rows import streamed_if_large
@@ -208,6 +209,7 @@ def _label(point: jax.Array, means: jax.Array) -> jax.Array:
 def _labels(points: jax.Array, means: jax.Array) -> jax.Array:
     if (
         jax.default_backend() == "cpu"
+        and kernels_allowed.value
         and len(points) >= _MANY_POINTS
         and means.size <= _FEW_ENTRIES
     ):

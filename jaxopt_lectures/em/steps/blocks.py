@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_lectures.compiler.calls.fused import in_lanes
+from jaxopt_lectures.compiler.kernels import kernels_allowed
 from jaxopt_lectures.core.rows import Streamed, block_of, by_index, fold_blocks, stripes_for
 from jaxopt_lectures.pytrees.trees import add, apart
 
@@ -62,6 +63,7 @@ class Blocks:
     def as_kernel_for(self, data: Any) -> "Blocks":
         """Where `data` are large, and lie whole in the memory of one CPU."""
         is_local = jax.default_backend() == "cpu" and stripes_for(self.count) == 1
+        is_local &= kernels_allowed.value
         is_large = self.count * self.width >= _LEAST_ENTRIES
         return dataclasses.replace(
             self, is_kernel=is_local and is_large and not isinstance(data, Streamed)

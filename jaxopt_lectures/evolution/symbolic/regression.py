@@ -1,15 +1,16 @@
 """Symbolic regression: checks and scales the data, searches, and writes up the front."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_lectures.core.data import as_data
-from jaxopt_lectures.core.options import check_count
+from jaxopt_lectures.core.options import check_choice, check_count
 from jaxopt_lectures.core.settings import with_standard_settings
+from jaxopt_lectures.drivers.engines import honouring_engine
 from jaxopt_lectures.evolution.genomes import terms
 from jaxopt_lectures.evolution.genomes.operators import checked_names
 from jaxopt_lectures.evolution.genomes.tree import Expression, Tree
@@ -24,6 +25,7 @@ _MOST_POINTS = 512  # The search sees a random part of more.
 
 
 @with_standard_settings
+@honouring_engine
 def symbolic_regression(
     X: Any,
     y: Any,
@@ -34,6 +36,7 @@ def symbolic_regression(
     operators: Sequence[str] = USUAL_OPERATORS,
     names: Sequence[str] | None = None,
     max_size: int = 31,
+    engine: Literal["auto", "xla"] = "auto",
 ) -> SymbolicFit:
     """Find a short formula for `y` in the columns of `X`, by genetic programming (Koza, 1992).
 
@@ -46,7 +49,9 @@ def symbolic_regression(
         operators: Their names, as for `jl.genomes.Tree`. The result may also be scaled and offset.
         names: Those of the columns, by default x0, x1 and so on.
         max_size: The most nodes in a tree.
+        engine: With `"xla"`, no kernel evaluates the trees.
     """
+    check_choice("engine", engine, ("auto", "xla"))
     X, y = _checked(X, y)
     population, generations = (
         check_count("population", population, 2),

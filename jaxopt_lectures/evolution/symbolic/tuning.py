@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.compiler.kernels import Request
 from jaxopt_lectures.core import tolerances
+from jaxopt_lectures.drivers.engines import request_for
 from jaxopt_lectures.drivers.loop import Task
 from jaxopt_lectures.drivers.schedule import run_single
 from jaxopt_lectures.evolution.genomes.operators import apply, arity
@@ -47,7 +47,7 @@ def tuned(
         x0=tree.constants[places],
         solver=LevenbergMarquardt(max_steps=steps),
     )
-    return _with_constants(tree, chosen, run_single(task, Request(lanes=1)).x)
+    return _with_constants(tree, chosen, run_single(task, request_for("auto", lanes=1)).x)
 
 
 def _with_constants(tree: Expression, chosen: jax.Array, numbers: jax.Array) -> Expression:
