@@ -1,7 +1,9 @@
 """Finds the kernel for a jaxpr on a platform, or the reason why XLA should run it."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +15,7 @@ from jaxopt_lectures.compiler.lowering.interpreter import RULES
 from jaxopt_lectures.compiler.pipeline import generate
 from jaxopt_lectures.compiler.targets import cuda
 from jaxopt_lectures.compiler.targets.cpu import Cpu, CpuKernel, host, usable_cores
+from jaxopt_lectures.compiler.targets.probation import check_platform
 from jaxopt_lectures.pytrees.host import aligned_empty
 
 Kernel = CpuKernel | cuda.CudaKernel
@@ -29,6 +32,8 @@ _CACHED_BYTES_A_LANE = 2**18  # A vector of larger solves falls out of the cache
 _LONG_SCAN = 100  # Steps.
 _LARGEST_A_THREAD, _MOST_BYTES_A_THREAD = 2**11, 2**13  # On a GPU.
 _MOST_VECTORS = 2  # Side by side: more would not fit the registers.
+
+_BROKEN: weakref.WeakKeyDictionary[Kernel, str] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,31 +93,55 @@ def find_kernel(
     check_primitives(closed)
     if is_spread:
         raise Unsupported("its arrays are sharded; for a batch, pass `devices=` to `solve_batch`")
-    if platform == "cpu":
-        return _for_cpu(closed, mapped, rows, request)
-    if platform in ("cuda", "gpu"):
-        return _for_cuda(closed, mapped, rows, request)
+    with faults_as_refusals():
+        if platform == "cpu":
+            return _for_cpu(closed, mapped, rows, request)
+        if platform in ("cuda", "gpu"):
+            return _for_cuda(closed, mapped, rows, request)
     raise Unsupported(f"there are no kernels for the platform {platform}")
+
+
+@contextlib.contextmanager
+def faults_as_refusals() -> Iterator[None]:
+    """A fault of this compiler, LLVM or a driver must not break a program that XLA can run."""
+    try:
+        yield
+    except Unsupported:
+        raise
+    except Exception as error:
+        raise Unsupported(f"the kernel compiler failed on it with {error!r}") from error
 
 
 def _built(closed: Any, mapped: Sequence[bool], target: Any, kind: Callable[..., Kernel]) -> Kernel:
     def build() -> Kernel | str:
         try:
-            return kind(generate(closed, mapped, target), target)
+            with faults_as_refusals():
+                return kind(generate(closed, mapped, target), target)
         except Unsupported as reason:
             return str(reason)
-        except Exception as error:  # A fault here must not break a program that XLA can run.
-            return f"the kernel compiler failed on it with {error!r}"
 
     if isinstance(found := remembered(closed, (tuple(mapped), target), build), str):
         raise Unsupported(found)
+    if found in _BROKEN:
+        raise Unsupported(_BROKEN[found])
     return found
+
+
+def load(kernel: Kernel) -> None:
+    """Make it ready to run, or raise `Unsupported`, as `find_kernel` does from then on."""
+    try:
+        with faults_as_refusals():
+            kernel.load()
+    except Unsupported as reason:
+        _BROKEN[kernel] = str(reason)
+        raise
 
 
 def _for_cpu(closed: Any, mapped: Sequence[bool], rows: int | None, request: Request) -> Kernel:
     """With one lane, a core takes the rows one by one, and vectorises each one's loops instead."""
     needs = footprint(closed)
     native = host().vector_bytes // max(needs.float_bytes, 4)
+    check_platform()
     is_optimised = not (request.is_brief or jax.config.read("jax_disable_most_optimizations"))
 
     def with_lanes(most: int) -> Kernel:

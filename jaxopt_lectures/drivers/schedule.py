@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxopt_lectures.compiler.calls.plain import on_xla
 from jaxopt_lectures.compiler.footprint import Footprint, footprint
-from jaxopt_lectures.compiler.kernels import Kernel, Request, run_on_host
+from jaxopt_lectures.compiler.ir.scalars import Unsupported
+from jaxopt_lectures.compiler.kernels import Kernel, Request, load, run_on_host
 from jaxopt_lectures.compiler.targets.cpu import CpuKernel, usable_cores
 from jaxopt_lectures.core.abilities import step_budget
 from jaxopt_lectures.core.batch import Batch
@@ -103,7 +104,8 @@ def run_batch(batch: Batch, plan: BatchPlan) -> Any:
     if is_in_place or program.closes_over_tracer or not _is_at_hand(batch):
         return _chunk(batch, np.int32(plan.size), request, plan.lanes, platform, devices)
     if isinstance(kernel, CpuKernel) and not devices:
-        return _on_host(kernel, program, batch, plan)
+        found = _on_host(kernel, program, batch, plan)
+        return run_batch(batch, plan) if found is None else found
     threads, width = _threads(batch, plan), plan.lanes or _width(batch, platform)
     length = chunk_length(plan.size, len(devices) or threads, width, batch.row_bytes)
     return in_chunks(
@@ -163,7 +165,8 @@ def map_batch(function: Any, batch: Batch, plan: BatchPlan) -> PyTree:
         return map_each(batch, None, function, request)
     program, is_cpu = TracedFunction(function, batch), _platform(batch) == "cpu"
     if isinstance(kernel := program.kernel(_platform(batch), request), CpuKernel):
-        return _on_host(kernel, program, batch, plan)
+        found = _on_host(kernel, program, batch, plan)
+        return map_batch(function, batch, plan) if found is None else found
     needs = footprint(program.jaxpr)
     threads = (plan.threads or _most_threads(needs)) if is_cpu else 1
     length = chunk_length(plan.size, threads, 1 if is_cpu else _ACCELERATOR[0], batch.row_bytes)
@@ -184,6 +187,11 @@ def _kernel(program: TracedFunction, batch: Batch, plan: BatchPlan) -> Kernel | 
 
 
 def _on_host(kernel: CpuKernel, program: TracedFunction, batch: Batch, plan: BatchPlan) -> PyTree:
+    """None if the kernel cannot be loaded. It is then never found again."""
+    try:
+        load(kernel)
+    except Unsupported:
+        return None
     found = run_on_host(kernel, program.jaxpr, program.operands, plan.size, plan.threads)
     return program.outputs(jax.device_put(found, plan.device(batch)))
 

@@ -15,26 +15,10 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from jaxopt_lectures.tracing.quirks import open_jaxpr, with_equations, written_out
 
+_OF_MATRICES = """cholesky lu qr geqrf geqp3 householder_product ormqr triangular_solve eig eigh svd
+    schur hessenberg tridiagonal"""
 # For each primitive, the axes that one problem has in its first operand.
-_LAPACK = dict.fromkeys(
-    [
-        "cholesky",
-        "lu",
-        "qr",
-        "geqrf",
-        "geqp3",
-        "householder_product",
-        "ormqr",
-        "triangular_solve",
-        "eig",
-        "eigh",
-        "svd",
-        "schur",
-        "hessenberg",
-        "tridiagonal",
-    ],
-    2,
-) | {"tridiagonal_solve": 1}
+_LAPACK = dict.fromkeys(_OF_MATRICES.split(), 2) | {"tridiagonal_solve": 1}
 _OPAQUE = ("linear_solve", "vprim")  # Of lineax and Equinox, which may call it when lowered.
 
 

@@ -96,7 +96,7 @@ def test_threads_that_ask_at_once_get_the_same_code():
         generate(trace(elementary, [np.ones((1, 2))], [True]), [True], target), target
     )
     with ThreadPoolExecutor(4) as pool:
-        assert len(set(pool.map(lambda _: kernel.entry, range(4)))) == 1
+        assert len(set(pool.map(lambda _: kernel.load() or kernel.entry, range(4)))) == 1
 
 
 def test_the_callers_subnormal_numbers_survive():

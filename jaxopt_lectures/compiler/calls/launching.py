@@ -21,7 +21,7 @@ from jaxopt_lectures.compiler.calls.rows import (
 )
 from jaxopt_lectures.compiler.footprint import footprint
 from jaxopt_lectures.compiler.ir.scalars import Unsupported
-from jaxopt_lectures.compiler.kernels import Kernel, Request, find_kernel
+from jaxopt_lectures.compiler.kernels import Kernel, Request, faults_as_refusals, find_kernel, load
 from jaxopt_lectures.compiler.targets.cpu import CpuKernel
 from jaxopt_lectures.compiler.targets.ffi import Launch
 from jaxopt_lectures.tracing.unbatching import may_call_lapack, unbatched
@@ -44,7 +44,9 @@ def _lower(context: Any, *operands: Any, jaxpr: Any, mapped: Mapped, request: Re
     if request.is_wanted and not is_portable and rows != 0:
         try:
             kernel = find_kernel(jaxpr, mapped, rows, module.platforms[0], request, is_spread)
-            launch = _launch(module, kernel, rows or 1, request)
+            load(kernel)
+            with faults_as_refusals():
+                launch = _launch(module, kernel, rows or 1, request)
             function = functools.partial(_results, kernel, launch, context.avals_out)
         except Unsupported as reason:
             request.excuse(reason)

@@ -105,6 +105,12 @@ class Processor:
             raise Unsupported("this processor has none of AVX-512, AVX2 with FMA, and NEON")
         return 64 if {"+avx512f", "+avx512dq", "+avx512bw"} <= set(features) else 32
 
+    @property
+    def stack_probes(self) -> str:
+        """Windows always probes, by its own function, and would take this for that one's name."""
+        is_inline = self.architecture == "x86_64" and "windows" not in self.triple
+        return '"probe-stack"="inline-asm"' * is_inline
+
     def machine(self, level: int, jit: bool = False) -> Any:
         return llvm.target_machine(self.triple, self.name, self.features, level, jit)
 
@@ -165,7 +171,7 @@ class Cpu:
             definitions=code.function.module.text,
             declarations=declarations,
             bits=8 * self.processor.vector_bytes,
-            probes='"probe-stack"="inline-asm"' * (self.processor.architecture == "x86_64"),
+            probes=self.processor.stack_probes,
             parameters="".join(f", ptr noalias %argument{k}" for k in code.arguments),
             body=code.function.body,
             scratch=code.scratch + 64,
@@ -191,17 +197,16 @@ class CpuKernel:
         self._engine: Any = None
         self._lock = threading.Lock()
 
-    @property
-    def entry(self) -> int:
-        """The address of `run`, which returns whether it lacked memory."""
+    def load(self) -> None:
+        """Make the machine code, and set `entry` to the address of `run`, which returns whether it
+        lacked memory."""
         with self._lock:  # A second engine would free the code of the first.
             if self._engine is None:
                 is_optimised = self._target.is_optimised
                 machine = self._target.processor.machine(2 if is_optimised else 0, jit=True)
                 in_full = self._target.vectorises_loops and is_optimised
                 engine = llvm.load(self._text, machine, in_full, self.digest)
-                self._engine, self._entry = engine, int(engine.get_function_address("run"))
-            return self._entry
+                self._engine, self.entry = engine, int(engine.get_function_address("run"))
 
     def threads_for(self, rows: int, threads: int | None) -> int:
         return max(1, min(threads or usable_cores(), -(-rows // self.lanes)))
@@ -211,6 +216,7 @@ class CpuKernel:
 
     def run(self, arrays: Sequence[np.ndarray], rows: int, threads: int | None) -> None:
         """Run on contiguous `arrays`, the inputs and then the outputs. Ctrl-C ends it at once."""
+        self.load()
         threads = self.threads_for(rows, threads)
         pointers = [arrays[k].ctypes.data for k in self.arguments]
         job = np.array([0, rows, self.share_for(rows, threads), 0, *pointers], np.uint64)

@@ -44,12 +44,15 @@ class Launch:
     rows: int
     threads: int
 
+    def __post_init__(self) -> None:
+        self.kernel.load()
+        _runtime()
+
     def __call__(self, inputs: Sequence[jax.Array], outputs: Sequence[Any]) -> Sequence[jax.Array]:
         """`outputs` are the shapes of the results that the kernel writes."""
         name = hashlib.sha256(self.kernel.digest + f"{self.rows} {self.threads}".encode()).digest()
         key = np.int64(int.from_bytes(name[:7]))
         _runtime().launches[self] = int(key)
-        self.kernel.entry  # noqa: B018  Compiled here, where an error can reach the caller.
         return jax.ffi.ffi_call(_NAME, outputs)(*inputs, launch=key)
 
 
