@@ -16,7 +16,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from jaxopt_lectures.compiler.targets import cuda, llvm
 from jaxopt_lectures.compiler.targets.cpu import host
 
-STREAM, CONTEXT, DEVICE = 11, 22, 33
+STREAM, CONTEXT, DEVICE, EVENT = 11, 22, 33, 44
 
 
 class Warp:
@@ -70,8 +70,23 @@ class Driver:
     def _cuCtxPopCurrent(self):
         return self.contexts.pop()
 
-    def _cuCtxSynchronize(self):
-        assert self.contexts == [CONTEXT]
+    def _cuDeviceGet(self, ordinal):
+        return DEVICE
+
+    def _cuDevicePrimaryCtxRetain(self, device):
+        assert device == DEVICE
+        return CONTEXT
+
+    def _cuEventCreate(self, flags):
+        return EVENT
+
+    def _cuEventRecord(self, event, stream):
+        assert (event, stream) == (EVENT, STREAM)
+
+    def _cuEventQuery(self, event):
+        assert event == EVENT
+
+    _cuEventDestroy = _cuEventQuery
 
     def _cuCtxGetDevice(self):
         return DEVICE

@@ -108,10 +108,12 @@ def driver(monkeypatch):
     monkeypatch.setattr(launching, "find_kernel", find_kernel)
     monkeypatch.setattr(cuda, "check_bindings", lambda: None)
     monkeypatch.setattr(cuda, "buffer_callback", stand_in.on_device)
+    monkeypatch.setattr(cuda, "_first_device", lambda: 0)
     monkeypatch.setattr(cuda, "driver", lambda: driver)
     yield driver
     jax.clear_caches()
     gc.collect()
+    cuda._RETIRED.clear()
     assert not driver.contexts
 
 
@@ -137,9 +139,12 @@ def test_a_derivative_launches_with_the_real_drivers_signatures(driver):
     assert_close(jax.jit(jax.vmap(jax.grad(root)))(a), a ** (-2 / 3) / 3)
     assert_close(root(8.0), 2)
     assert len(driver.blocks) == 3
+    calls = len(driver.calls)
     jax.clear_caches()
     gc.collect()
-    assert not driver.modules
+    assert len(driver.calls) == calls  # A stream might be capturing.
+    assert_close(root(27.0), 3)
+    assert len(driver.modules) == 1
     real = pytest.importorskip("cuda.bindings.driver")
     for name, count in set(driver.calls):
         assert len(inspect.signature(getattr(real, name)).parameters) == count, name
@@ -149,3 +154,11 @@ def test_the_drivers_errors_reach_the_caller(driver):
     driver.cuLaunchKernel = lambda *arguments: (701,)
     with pytest.raises(Exception, match="`cuLaunchKernel` failed with 701"):
         jax.block_until_ready(jl.minimize(jnp.cosh, 1.0, engine="kernel"))
+
+
+def test_a_kernel_that_the_driver_cannot_load_goes_to_xla(driver):
+    driver.cuModuleLoadData = lambda address: (222,)
+    problem, starts = jl.Objective(jnp.cosh), jl.each(np.ones(3))
+    assert_solved(jax.jit(lambda: jl.solve_batch(problem, starts))(), np.zeros(3))
+    with pytest.raises(ValueError, match="`cuModuleLoadData` failed with 222"):
+        jl.minimize(jnp.cosh, 1.0, engine="kernel")

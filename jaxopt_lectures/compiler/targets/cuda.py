@@ -4,13 +4,15 @@ The threads of a warp refill together, as the lanes of a vector do. The driver a
 through NVIDIA's `cuda-bindings`.
 """
 
+import collections
+import contextlib
 import ctypes
 import dataclasses
 import functools
 import importlib.util
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -27,6 +29,7 @@ WARP, BLOCK = 32, 64  # Threads.
 _TRIPLE = "nvptx64-nvidia-cuda"
 _ARCHITECTURE = "sm_60"  # The driver compiles this PTX for any later card.
 _MOST_ARGUMENTS = 500  # A launch carries 4 KiB of them.
+_WITHOUT_TIMING = 2  # CU_EVENT_DISABLE_TIMING.
 
 _MODULE = """{definitions}
 attributes #0 = {{ nounwind convergent }}
@@ -90,28 +93,75 @@ def _checked(name: str, *arguments: Any) -> Any:
     return found[0] if found else None
 
 
-def _unload(context: Any, module: Any) -> None:
-    """Its launches may still be under way. Errors are of no use here: the context may be gone."""
-    if not int(driver().cuCtxPushCurrent(context)[0]):
-        driver().cuCtxSynchronize()
-        driver().cuModuleUnload(module)
-        driver().cuCtxPopCurrent()
+@contextlib.contextmanager
+def _inside(context: Any) -> Iterator[None]:
+    _checked("cuCtxPushCurrent", context)
+    try:
+        yield
+    finally:
+        _checked("cuCtxPopCurrent")
+
+
+@dataclasses.dataclass(eq=False)
+class _Loaded:
+    """A kernel in one context.
+
+    Attributes:
+        threads: How many to give it.
+        events: For each stream, one that follows its last launch there.
+    """
+
+    context: Any
+    module: Any
+    function: Any
+    threads: int
+    events: dict[int, Any] = dataclasses.field(default_factory=dict)
+
+
+# Those whose kernel is gone. A finaliser may run while a stream is being captured, when the driver
+# allows no waiting, so it only puts them here.
+_RETIRED: collections.deque[_Loaded] = collections.deque()
+_LOADING = threading.Lock()
+
+
+def _unload_retired() -> None:
+    """All but those whose launches are still under way."""
+    for _ in range(len(_RETIRED)):
+        old = _RETIRED.popleft()
+        with _inside(old.context):
+            if any(int(driver().cuEventQuery(event)[0]) for event in old.events.values()):
+                _RETIRED.append(old)
+                continue
+            for event in old.events.values():
+                _checked("cuEventDestroy", event)
+            _checked("cuModuleUnload", old.module)
+
+
+def _first_device() -> int:
+    return int(jax.local_devices(backend="cuda")[0].local_hardware_id)
 
 
 class CudaKernel:
-    """PTX, which is loaded on each device where it is first launched, and unloaded with this."""
+    """PTX, which is loaded on each device where it is launched, and unloaded after this is gone."""
 
     lanes = WARP
 
     def __init__(self, code: Code, target: Cuda) -> None:
         self.arguments, self.scratch, self._text = code.arguments, code.scratch, target.module(code)
-        self._loaded: dict[int, tuple[Any, int]] = {}
-        self._lock = threading.Lock()
+        self._loaded: dict[int, _Loaded] = {}
 
     @functools.cached_property
     def ptx(self) -> str:
         machine = llvm.target_machine(_TRIPLE, _ARCHITECTURE, "+ptx70", 3)
         return str(machine.emit_assembly(llvm.optimised(self._text, machine, in_full=False)))
+
+    def load(self) -> None:
+        """On XLA's first card, so that a driver which cannot take it says so before any launch."""
+        if not self._loaded:
+            device = _checked("cuDeviceGet", _first_device())
+            context = _checked("cuDevicePrimaryCtxRetain", device)
+            with _inside(context):
+                self._in_context(context)
 
     def threads_for(self, rows: int, threads: int | None) -> int:
         """Of the CPU."""
@@ -121,7 +171,6 @@ class CudaKernel:
         self, inputs: Sequence[jax.Array], outputs: Sequence[Any], rows: int, lanes: int | None
     ) -> Sequence[jax.Array]:
         """`outputs` are the shapes of the results that it writes. At most `lanes` threads run."""
-        self.ptx  # noqa: B018  Compiled here, where an error can reach the caller.
 
         def launch(context: Any, results: Sequence[Any], *operands: Any) -> None:
             counter, *pointers = (
@@ -138,27 +187,30 @@ class CudaKernel:
     ) -> None:
         """`counter` points to 8 bytes on the device, in which the threads count the rows."""
         context = _checked("cuStreamGetCtx", stream)
-        _checked("cuCtxPushCurrent", context)
-        try:
-            function, best = self._function(context)
-            blocks = -(-min(rows, lanes or best) // BLOCK)
+        with _inside(context):
+            loaded = self._in_context(context)
+            blocks = -(-min(rows, lanes or loaded.threads) // BLOCK)
             values = np.array([counter, rows, *pointers], np.uint64)
             addresses = values.ctypes.data + 8 * np.arange(len(values), dtype=np.uint64)
             _checked("cuMemsetD32Async", counter, 0, 2, stream)
             shape = blocks, 1, 1, BLOCK, 1, 1
-            _checked("cuLaunchKernel", function, *shape, 0, stream, addresses.ctypes.data, 0)
-        finally:
-            _checked("cuCtxPopCurrent")
+            _checked("cuLaunchKernel", loaded.function, *shape, 0, stream, addresses.ctypes.data, 0)
+            with _LOADING:
+                if stream not in loaded.events:
+                    loaded.events[stream] = _checked("cuEventCreate", _WITHOUT_TIMING)
+            _checked("cuEventRecord", loaded.events[stream], stream)
 
-    def _function(self, context: Any) -> tuple[Any, int]:
-        """The kernel in the present context, and how many threads to give it."""
-        with self._lock:
+    def _in_context(self, context: Any) -> _Loaded:
+        """`context` is the present one."""
+        with _LOADING:
             if int(context) not in self._loaded:
+                _unload_retired()
                 text = ctypes.create_string_buffer(self.ptx.encode())
                 module = _checked("cuModuleLoadData", ctypes.addressof(text))
-                weakref.finalize(self, _unload, context, module).atexit = False
                 function = _checked("cuModuleGetFunction", module, b"run")
-                self._loaded[int(context)] = function, _best_threads(function)
+                loaded = _Loaded(context, module, function, _best_threads(function))
+                weakref.finalize(self, _RETIRED.append, loaded).atexit = False
+                self._loaded[int(context)] = loaded
             return self._loaded[int(context)]
 
 
