@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 # Python compiles only the modules that are used, and keeps them for the next process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all test-peers contract lint docs figures bench
+.PHONY: demo test test-slow test-all test-peers test-floors contract lint docs figures bench
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/logistic_regression.py
@@ -23,6 +23,9 @@ test-peers: $(VENV)/.has-test
 
 test-all: $(VENV)/.has-test
 	$(PYTEST) --all
+
+test-floors: .venv/floors/.has-floors
+	.venv/floors/bin/python -m pytest -n auto --maxprocesses 8 tests/test_dependencies.py
 
 contract: $(VENV)/.has-contract
 	$(PYTEST) tests/test_contract.py tests/drivers/test_engines.py tests/tracing tests/compiler
@@ -44,6 +47,12 @@ bench: $(VENV)/.has-bench
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+.venv/floors/.has-floors: pyproject.toml
+	$(PYTHON) -m venv .venv/floors
+	.venv/floors/bin/pip install --quiet --no-compile --disable-pip-version-check \
+		--editable ".[contract]" $$($(PYTHON) tests/floors.py)
+	touch $@
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --disable-pip-version-check --editable ".[$*]"
