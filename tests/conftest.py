@@ -12,6 +12,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share
 import jax
 import pytest
 
+from jaxopt_lectures.compiler import translation
+
+translation.VERIFIES = True
 jax.config.update("jax_enable_x64", True)
 # Tracing makes millions of objects that live on, and searching them for cycles would take a sixth
 # of the time.

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
+from jaxopt_lectures.tracing.quirks import equinox_raises
+
 T = TypeVar("T")
 
 _DENSE = 16  # Multiplications for each entry, from which on a product gains by blocking.
@@ -34,6 +36,7 @@ class Footprint:
         primitives: Their names.
         dense_work: The multiplications in its largest product that uses each entry many times.
         longest_scan: In steps.
+        calls_host: Whether it calls Python, other than to raise an error.
     """
 
     largest: int
@@ -41,10 +44,7 @@ class Footprint:
     primitives: tuple[str, ...]
     dense_work: int
     longest_scan: int
-
-    @property
-    def calls_host(self) -> bool:
-        return any("callback" in name or "debug" in name for name in self.primitives)
+    calls_host: bool
 
 
 def footprint(closed: Any) -> Footprint:
@@ -70,6 +70,11 @@ def _measure(jaxpr: Any) -> Footprint:
         primitives=primitives,
         dense_work=max(map(_dense_work, products), default=0),
         longest_scan=max(_known(lengths), default=0),
+        calls_host=any(
+            not all(map(equinox_raises, own))
+            for name, own in equations.items()
+            if "callback" in name or "debug" in name
+        ),
     )
 
 

@@ -11,12 +11,14 @@ import numpy as np
 
 from jaxopt_lectures.compiler.footprint import footprint, remembered
 from jaxopt_lectures.compiler.ir.scalars import Unsupported
-from jaxopt_lectures.compiler.lowering.interpreter import RULES
+from jaxopt_lectures.compiler.lowering.interpreter import as_numbers
 from jaxopt_lectures.compiler.pipeline import generate
 from jaxopt_lectures.compiler.targets import cuda
 from jaxopt_lectures.compiler.targets.cpu import Cpu, CpuKernel, host, usable_cores
 from jaxopt_lectures.compiler.targets.probation import check_platform
+from jaxopt_lectures.compiler.translation import translate
 from jaxopt_lectures.pytrees.host import aligned_empty
+from jaxopt_lectures.pytrees.trees import shape_of_bits
 
 Kernel = CpuKernel | cuda.CudaKernel
 
@@ -64,20 +66,6 @@ class Request:
 NO_KERNEL = Request(is_wanted=False)
 
 
-def check_primitives(closed: Any) -> None:
-    """A quick refusal of what no kernel can run, wherever it is."""
-    needs = footprint(closed)
-    if needs.calls_host:
-        raise Unsupported("it calls back into Python")
-    if unknown := [name for name in needs.primitives if name not in RULES]:
-        raise Unsupported(
-            f"it uses the operation `{unknown[0]}`, which kernels lack; to get a kernel, compute "
-            "that part in another way, or beforehand"
-        )
-    if closed.effects:
-        raise Unsupported("it has a side effect")
-
-
 def find_kernel(
     closed: Any,
     mapped: Sequence[bool],
@@ -90,7 +78,6 @@ def find_kernel(
 
     `is_spread` says that XLA is to split the operands among several devices.
     """
-    check_primitives(closed)
     if is_spread:
         raise Unsupported("its arrays are sharded; for a batch, pass `devices=` to `solve_batch`")
     with faults_as_refusals():
@@ -139,6 +126,7 @@ def load(kernel: Kernel) -> None:
 
 def _for_cpu(closed: Any, mapped: Sequence[bool], rows: int | None, request: Request) -> Kernel:
     """With one lane, a core takes the rows one by one, and vectorises each one's loops instead."""
+    translate(closed, "cpu")
     needs = footprint(closed)
     native = host().vector_bytes // max(needs.float_bytes, 4)
     check_platform()
@@ -183,6 +171,7 @@ def _check_xla_is_slower(closed: Any, rows: int | None) -> None:
 
 def _for_cuda(closed: Any, mapped: Sequence[bool], rows: int | None, request: Request) -> Kernel:
     """One thread does all of a row's work, which suits only small rows."""
+    translate(closed, "cuda")
     largest = footprint(closed).largest
     if not request.is_forced and (rows is None or largest > _LARGEST_A_THREAD):
         what = "is a single solve" if rows is None else f"has an array of {largest:,} entries"
@@ -204,11 +193,16 @@ def _for_cuda(closed: Any, mapped: Sequence[bool], rows: int | None, request: Re
 def run_on_host(
     kernel: CpuKernel, closed: Any, operands: Sequence[Any], rows: int, threads: int | None
 ) -> list[np.ndarray]:
-    """The results for all rows, without XLA. Contiguous inputs are read where they lie."""
+    """The results for all rows, without XLA. Contiguous inputs are read where they lie.
+
+    The `operands` include the prelude's results. A random key comes back as a pair of words.
+    """
+    parameters = translate(closed, "cpu").graph.parameters
     inputs: list[Any] = [
-        np.require(x, aval.dtype, ["C", "A"]) if k in kernel.arguments else None
-        for k, (x, aval) in enumerate(zip(operands, closed.in_avals, strict=True))
+        np.require(as_numbers(x, own.dtype), None, ["C", "A"]) if k in kernel.arguments else None
+        for k, (x, own) in enumerate(zip(operands, parameters, strict=True))
     ]
-    outputs = [aligned_empty((rows, *aval.shape), aval.dtype) for aval in closed.out_avals]
+    kinds = [shape_of_bits(aval) for aval in closed.out_avals]
+    outputs = [aligned_empty((rows, *kind.shape), kind.dtype) for kind in kinds]
     kernel.run(inputs + outputs, rows, threads)
     return outputs

@@ -4,17 +4,19 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from jaxopt_lectures.compiler import lanes
+from jaxopt_lectures.compiler import translation
 from jaxopt_lectures.compiler.codegen.emitter import emit
 from jaxopt_lectures.compiler.codegen.expressions import Machine
 from jaxopt_lectures.compiler.codegen.instructions import Function
 from jaxopt_lectures.compiler.ir.scalars import Unsupported
-from jaxopt_lectures.compiler.lowering.builder import Builder, Unrolling
+from jaxopt_lectures.compiler.ir.statements import Region
+from jaxopt_lectures.compiler.ir.verifier import check_program
 from jaxopt_lectures.compiler.passes.dead_code import remove_dead_code
 from jaxopt_lectures.compiler.passes.divergence import find_varying
 from jaxopt_lectures.compiler.passes.placement import place_expressions
 from jaxopt_lectures.compiler.passes.storage import assign_storage
-from jaxopt_lectures.core.settings import with_standard_settings
+from jaxopt_lectures.compiler.schedule import lanes
+from jaxopt_lectures.compiler.schedule.builder import Builder, Unrolling
 
 _MOST_OPERATIONS = 150_000  # LLVM would take a minute or more over a longer kernel.
 
@@ -23,10 +25,14 @@ class Target(Machine, Protocol):
     """A kind of processor.
 
     Attributes:
+        platform: Its name in JAX.
         group: How many lanes or threads keep step.
         most_scratch: The bytes of working memory that a kernel may have for each vector or thread.
         lacks: Scalar operations that it cannot do.
     """
+
+    @property
+    def platform(self) -> str: ...
 
     @property
     def group(self) -> int: ...
@@ -55,15 +61,19 @@ class Code:
     scratch: int
 
 
-@with_standard_settings
-def generate(closed: Any, mapped: Sequence[bool], target: Target) -> Code:
-    """Code for `closed`: for each row of the `mapped` inputs, or once if there are none."""
-    builder = Builder(target.unrolling)
+def schedule(closed: Any, mapped: Sequence[bool], target: Target) -> Region:
+    """The program of `closed`: for each row of the `mapped` inputs, or once if there are none."""
+    builder, found = Builder(target.unrolling), translation.translate(closed, target.platform)
     if any(mapped):
-        program = lanes.row_after_row(builder, closed, mapped, target.group)
-    else:
-        program = lanes.one_call(builder, closed)
+        return lanes.row_after_row(builder, found.graph, found.mapped(mapped), target.group)
+    return lanes.one_call(builder, found.graph)
+
+
+def generate(closed: Any, mapped: Sequence[bool], target: Target) -> Code:
+    verify = check_program if translation.VERIFIES else lambda _: None
+    verify(program := schedule(closed, mapped, target))
     expressions = remove_dead_code(program)
+    verify(program)
     if len(expressions) > _MOST_OPERATIONS:
         raise Unsupported(
             f"its kernel would have {len(expressions):,} operations, over the limit of "

@@ -10,14 +10,16 @@ import jax
 from jaxopt_lectures.compiler.calls import primitive
 from jaxopt_lectures.compiler.calls.plain import on_xla
 from jaxopt_lectures.compiler.calls.rows import count_rows
+from jaxopt_lectures.compiler.footprint import footprint
 from jaxopt_lectures.compiler.ir.scalars import Unsupported
 from jaxopt_lectures.compiler.kernels import (
     Kernel,
     Request,
-    check_primitives,
+    faults_as_refusals,
     find_kernel,
     kernels_allowed,
 )
+from jaxopt_lectures.compiler.translation import translate
 from jaxopt_lectures.core.batch import Batch
 from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.pytrees.trees import is_traced
@@ -128,7 +130,9 @@ class TracedFunction:
             raise Unsupported("`jit` is disabled")
         if self.closes_over_tracer:
             raise Unsupported("its solver closes over a traced value")
-        check_primitives(self.jaxpr)
+        if footprint(self.jaxpr).calls_host or self.jaxpr.effects:
+            with faults_as_refusals():
+                translate(self.jaxpr, "cpu")
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxopt_lectures.compiler.calls.plain import on_xla
+from jaxopt_lectures.compiler.calls.plain import on_xla, with_prelude
 from jaxopt_lectures.compiler.footprint import Footprint, footprint
 from jaxopt_lectures.compiler.ir.scalars import Unsupported
 from jaxopt_lectures.compiler.kernels import Kernel, Request, load, run_on_host
@@ -29,6 +29,7 @@ from jaxopt_lectures.drivers.engines import (
 from jaxopt_lectures.drivers.lanes import map_each, one_by_one, vmapped
 from jaxopt_lectures.drivers.loop import Task, run
 from jaxopt_lectures.pytrees.records import PyTree
+from jaxopt_lectures.pytrees.trees import from_bits, key_type
 from jaxopt_lectures.tracing.quirks import setting
 from jaxopt_lectures.tracing.staging import StagedFunction
 
@@ -192,8 +193,10 @@ def _on_host(kernel: CpuKernel, program: TracedFunction, batch: Batch, plan: Bat
         load(kernel)
     except Unsupported:
         return None
-    found = run_on_host(kernel, program.jaxpr, program.operands, plan.size, plan.threads)
-    return program.outputs(jax.device_put(found, plan.device(batch)))
+    operands = with_prelude(program.jaxpr, "cpu", program.operands, program.mapped)
+    found = run_on_host(kernel, program.jaxpr, operands, plan.size, plan.threads)
+    keys = map(key_type, program.jaxpr.out_avals)
+    return program.outputs(list(map(from_bits, jax.device_put(found, plan.device(batch)), keys)))
 
 
 def _threads(batch: Batch, plan: BatchPlan) -> int:

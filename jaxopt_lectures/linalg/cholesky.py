@@ -37,7 +37,7 @@ def cholesky(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     matrix, identity = (matrix + matrix.T) / 2, jnp.eye(order, dtype=matrix.dtype)
     if order > SMALL_ORDER:
         return library_call(_factor_large, matrix, identity)
-    table = _eliminate(matrix, identity)
+    table = eliminate(matrix, identity)
     return table[:, :order].T, table[:, order:]
 
 
@@ -79,21 +79,21 @@ def _solve_large(matrix: jax.Array, rhs: jax.Array) -> tuple[jax.Array, jax.Arra
     return jax.scipy.linalg.cho_solve((lower, True), rhs), diagonal(lower)
 
 
-def _eliminate(matrix: jax.Array, rhs: jax.Array) -> jax.Array:
-    """[R | R⁻ᵀB], by factoring A = RᵀR row by row with B alongside. Each row is written once:
+def eliminate(matrix: jax.Array, rhs: jax.Array) -> jax.Array:
+    """[R | R⁻ᴴB], by factoring A = RᴴR row by row with B alongside. Each row is written once:
     Golub and Van Loan (2013), section 4.2.5."""
     given = jnp.concatenate([matrix, rhs], axis=1)
     columns = jnp.arange(given.shape[1])
 
-    def eliminate(j: jax.Array, table: jax.Array) -> jax.Array:
-        row = get_row(given, j) - vecmat(get_row(table.T, j), table)
-        return set_row(table, j, jnp.where(columns >= j, row / jnp.sqrt(get_row(row, j)), 0))
+    def next_row(j: jax.Array, table: jax.Array) -> jax.Array:
+        row = get_row(given, j) - vecmat(get_row(table.T, j).conj(), table)
+        return set_row(table, j, jnp.where(columns >= j, row / jnp.sqrt(get_row(row, j).real), 0))
 
-    return lax.fori_loop(0, len(matrix), eliminate, jnp.zeros_like(given))
+    return lax.fori_loop(0, len(matrix), next_row, jnp.zeros_like(given))
 
 
 def _solve_small(matrix: jax.Array, rhs: jax.Array) -> tuple[jax.Array, jax.Array]:
-    order, table = len(rhs), _eliminate(matrix, rhs[:, None])
+    order, table = len(rhs), eliminate(matrix, rhs[:, None])
 
     def substitute(done: jax.Array, solution: jax.Array) -> jax.Array:
         j = order - 1 - done

@@ -11,12 +11,13 @@ from jaxopt_lectures.linalg.products import diagonal, max_norm
 def eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The eigenvalues, in no set order, and the eigenvectors as rows."""
     if len(matrix) <= SMALL_ORDER:
-        return _by_rotations(matrix)
+        return by_rotations(matrix)
     values, columns = library_call(lambda a: tuple(jnp.linalg.eigh(a)), matrix)
     return values, columns.T
 
 
-def _by_rotations(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+def by_rotations(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """λ and V for a Hermitian A = VᴴΛV, by Jacobi's method."""
     order = len(matrix)
     half = (order + 1) // 2
     identity = jnp.eye(2 * half, dtype=matrix.dtype)
@@ -24,8 +25,8 @@ def _by_rotations(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
 
     def one_round(pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         a, vectors = pair
-        rotate = rotation(diagonal(a), diagonal(a[:half, half:]))
-        return rotate(rotate(a).T), rotate(vectors)
+        rotate = rotation(diagonal(a).real, diagonal(a[:half, half:]))
+        return rotate(rotate(a).conj().T), rotate(vectors)
 
     diagonalised, vectors = sweep(
         one_round,
@@ -33,4 +34,4 @@ def _by_rotations(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
         (jnp.pad(matrix, (0, 2 * half - order)), identity),
         2 * half,
     )
-    return diagonal(diagonalised)[:order], vectors[:order, :order]
+    return diagonal(diagonalised).real[:order], vectors[:order, :order]

@@ -14,15 +14,17 @@ _MAX_SWEEPS = 16  # The method converges quadratically; order 16 takes about 7.
 
 def rotation(entries: jax.Array, coupling: jax.Array) -> Callable[[jax.Array], jax.Array]:
     """The rotations that remove each pair's `coupling`, given the diagonal `entries`."""
-    half = len(coupling)
+    half, phase = len(coupling), None
+    if jnp.iscomplexobj(coupling):  # Turning the second row's phase makes it real.
+        phase, coupling = jnp.where(coupling == 0, 1, jnp.sign(coupling)), jnp.abs(coupling)
     gap = (entries[half:] - entries[:half]) / (2 * coupling)
     tangent = jnp.where(gap < 0, -1, 1) / (jnp.abs(gap) + jnp.sqrt(1 + gap**2))
     tangent = jnp.where(coupling == 0, 0, tangent)[:, None]
     cosine = 1 / jnp.sqrt(1 + tangent**2)
 
     def rotate(rows: jax.Array) -> jax.Array:
-        top = cosine * (rows[:half] - tangent * rows[half:])
-        bottom = cosine * (tangent * rows[:half] + rows[half:])
+        first, second = rows[:half], rows[half:] if phase is None else phase[:, None] * rows[half:]
+        top, bottom = cosine * (first - tangent * second), cosine * (tangent * first + second)
         if half == 1:
             return jnp.concatenate([top, bottom])
         # All rows but the first move round one place, and are home again after a sweep.

@@ -20,26 +20,30 @@ def orthogonalise(table: jax.Array, order: int) -> tuple[jax.Array, jax.Array, j
     if order > SMALL_ORDER:
         left, values, right = _thin_svd(table[:, :order])
         return values, right, matmul(left.T, table[:, order:])
-    table = _rotate_rows(table, order)
-    values = jnp.sqrt(jnp.sum(table[:, :order] ** 2, axis=1))
+    table = rotate_rows(table, order)
+    values = jnp.sqrt(_squares(table[:, :order]))
     return values, table[:, :order] / jnp.where(values > 0, values, 1)[:, None], table[:, order:]
 
 
-def _rotate_rows(table: jax.Array, order: int) -> jax.Array:
+def _squares(rows: jax.Array) -> jax.Array:
+    return jnp.sum(rows * rows.conj(), axis=1).real
+
+
+def rotate_rows(table: jax.Array, order: int) -> jax.Array:
     """One-sided Jacobi (Hestenes, 1958): rotate pairs of rows until those of A are orthogonal."""
     half = (len(table) + 1) // 2
     eps = eps_of(table)
-    negligible = tolerances.SQUARED_ROUNDING(eps) * jnp.sum(table[:, :order] ** 2)
+    negligible = tolerances.SQUARED_ROUNDING(eps) * jnp.sum(_squares(table[:, :order]))
 
     def one_round(rows: jax.Array) -> jax.Array:
         a = rows[:, :order]
-        return rotation(jnp.sum(a**2, axis=1), jnp.sum(a[:half] * a[half:], axis=1))(rows)
+        return rotation(_squares(a), jnp.sum(a[:half] * a[half:].conj(), axis=1))(rows)
 
     def coupled(rows: jax.Array) -> jax.Array:
         a = rows[:, :order]
-        squares = jnp.sum(a**2, axis=1)
+        squares = _squares(a)
         lengths = jnp.where(squares > negligible, jnp.sqrt(squares), jnp.inf)
-        products = jnp.abs(jnp.sum(a[:, None] * a[None, :], axis=2))
+        products = jnp.abs(jnp.sum(a[:, None] * a[None, :].conj(), axis=2))
         return jnp.any(jnp.triu(products > 2 * order * eps * outer(lengths, lengths), 1))
 
     padded = jnp.pad(table, ((0, 2 * half - len(table)), (0, 0)))

@@ -43,7 +43,15 @@ def with_equations(closed: Any, equations: Sequence[JaxprEqn]) -> Any:
 
 def written_out(primitive: Primitive, parameters: Mapping[str, Any]) -> Callable[..., Any]:
     """The function of a primitive whose author has written it in JAX, as Equinox's and lineax's."""
+    if (high := parameters.get("_prim")) is not None:  # The newest JAX's own way.
+        return lambda *xs: high.expand(*high.in_tree.unflatten(xs))
     return functools.partial(primitive.impl, **parameters)
+
+
+def equinox_raises(eqn: JaxprEqn) -> bool:
+    """Whether it is the call of Python by which a check of Equinox's raises its error."""
+    function = getattr(eqn.params.get("callback"), "callback_func", None)
+    return getattr(function, "__module__", None) == "equinox._errors"
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:

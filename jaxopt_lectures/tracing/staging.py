@@ -18,6 +18,7 @@ from jax.extend.core import Jaxpr
 from jaxopt_lectures.core.data import blurred_integers, warn_if_blurred
 from jaxopt_lectures.core.each import is_each, one_solve
 from jaxopt_lectures.pytrees.records import PyTree, box, spec, unbox
+from jaxopt_lectures.tracing.checks import as_checked, may_have_check
 from jaxopt_lectures.tracing.closures import unrounded
 from jaxopt_lectures.tracing.fingerprint import array_key, derivative_key, fingerprint
 from jaxopt_lectures.tracing.integers import becomes_float, evaluate_without_overflow, may_overflow
@@ -53,6 +54,13 @@ class ComparableJaxpr:
 
     def __call__(self, *operands: Any) -> list[Any]:
         _note_use(self)
+        return (as_checked(self._repaired) if self._has_check else self._repaired)(*operands)
+
+    @functools.cached_property
+    def _has_check(self) -> bool:
+        return may_have_check(self.jaxpr)
+
+    def _repaired(self, *operands: Any) -> list[Any]:
         if not self._repairs:
             return jax.core.eval_jaxpr(self.jaxpr, (), *operands)
         jaxpr: Any = self.jaxpr

@@ -13,9 +13,9 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxopt_lectures.compiler.footprint import footprint
+from jaxopt_lectures.compiler.functions.arithmetic import OF_COMPLEX, OF_REALS
 from jaxopt_lectures.compiler.ir.scalars import Unsupported
-from jaxopt_lectures.compiler.lowering import elementwise
-from jaxopt_lectures.compiler.lowering.interpreter import RULES
+from jaxopt_lectures.compiler.lowering.rules import RULES, Rule, rule
 from tests.compiler.helpers import assert_same, on_kernel, on_xla, trace
 
 
@@ -64,6 +64,58 @@ def solves(x, v, k):
         ]
     ]
 
+
+def complex_of(x):
+    return x + 1j * x[::-1, ::-1]
+
+
+def spectra(x, v, k):
+    """Only what does not depend on the vectors' signs."""
+    found = []
+    for a in (x, complex_of(x).T, jnp.outer(x[:, 0], v[:5])):
+        u, values, vh = jnp.linalg.svd(a)
+        count = len(values)
+        found += [values, u[:, :count] * values @ vh[:count], u @ u.conj().T, vh @ vh.conj().T]
+    for a, side in ((x[:, : len(x)], "L"), (complex_of(x)[:, : len(x)], "U")):
+        values, vectors = jnp.linalg.eigh(a, UPLO=side, symmetrize_input=False)
+        found += [values, vectors * jnp.sin(values) @ vectors.conj().T]
+    return found, jnp.linalg.svdvals(x), jnp.linalg.lstsq(x.T, v)[0], jnp.linalg.pinv(x)
+
+
+def complex_factors(x, v, k):
+    z = complex_of(x)
+    lower = jnp.linalg.cholesky(z @ z.conj().T / len(v) + jnp.eye(len(x)))
+    solve = jax.scipy.linalg.solve_triangular
+    return lower, solve(lower, z, "C", lower=True), lax.linalg.lu(z), lax.linalg.lu(z.T)
+
+
+def draws(x, v, k):
+    first, second = jax.random.split(jax.random.fold_in(jax.random.key(k[0]), k[1]))
+    return (
+        jax.random.bits(first, x.shape),
+        jax.random.bits(first, v.shape, np.uint8),
+        jax.random.normal(jax.random.clone(second), x.shape),
+        jax.random.randint(jax.random.PRNGKey(k[2]), (3,), 0, 10),
+        jax.random.permutation(second, v),
+    )
+
+
+def pools(x, v, k):
+    def largest(x):
+        return lax.reduce_window(x, -np.inf, lax.max, (2, 3), (1, 2), "SAME")
+
+    edges = [(1, 0), (-1, 2)]
+    return (
+        largest(spoiled(x, k)),
+        lax.reduce_window(x, np.inf, lax.min, (1, 2), (2, 1), "VALID"),
+        lax.reduce_window(x, 0.0, lax.add, (2, 2), (1, 1), edges, (2, 1), (1, 2)),
+        lax.reduce_window(x, 1.0, lax.mul, (2, 2), (1, 2), edges, (1, 2), (2, 1)),
+        jax.jvp(largest, (jnp.round(x),), (x,)),
+        jax.grad(lambda y: jnp.sum(largest(y) * largest(x)))(jnp.round(x)),
+    )
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:Casting complex")
 
 CASES = {
     "views": lambda x, v, k: (
@@ -146,6 +198,51 @@ CASES = {
             x[None, None], x[None, None, :2, :2], (2, 1), [(1, 0), (0, 2)], (1, 2), (2, 1)
         ),
     ),
+    "groups": lambda x, v, k: (
+        jax.vmap(jnp.convolve)(x, x[:, :3]),
+        jax.grad(lambda w: jnp.sum(jax.vmap(jnp.convolve)(x, w) ** 2))(x[:, :3]),
+    ),
+    "wider results": lambda x, v, k: (
+        lax.conv_general_dilated(
+            *[(k * 20).astype("i1")[None, None]] * 2, (1,), "SAME", preferred_element_type="i4"
+        ),
+    ),
+    "booleans of complex numbers": lambda x, v, k: lax.convert_element_type(
+        lax.complex(jnp.round(v), v), bool
+    ),
+    "windows": pools,
+    "long sorts": lambda x, v, k: (
+        lax.sort([spoiled(x, k).ravel(), x.ravel()], num_keys=2),
+        jnp.argsort(jnp.round(complex_of(x)).ravel(), descending=True),
+        lax.top_k(spoiled(x, k), 3),
+    ),
+    "fft": lambda x, v, k: (
+        jnp.fft.fft2(x),
+        jnp.fft.ifft(complex_of(x), 37),
+        [jnp.fft.irfft(complex_of(x), n) for n in (1, 2, 7, 64)],
+        [jnp.fft.rfft(v, n) for n in (1, 2, 9, 96)],
+        jnp.fft.irfft2(jnp.fft.rfft2(x)),
+    ),
+    "random numbers": draws,
+    "incomplete gamma and beta": lambda x, v, k: (
+        [f(x**2 * 3, v**2 * 4) for f in (jax.scipy.special.gammainc, jax.scipy.special.gammaincc)],
+        lax.igamma_grad_a(1 + jnp.round(abs(v)), abs(x[0]) * 4),
+        jax.scipy.special.betainc(abs(x) * 5, abs(v), jnp.sin(x[::-1]) ** 2),
+    ),
+    "zeta and polygamma": lambda x, v, k: (
+        jax.scipy.special.zeta(2 + x, 1 + abs(v)),
+        [jax.scipy.special.polygamma(n, 1 + abs(v[:1] * k)) for n in (0, 1, 2, 3, k)],
+    ),
+    "qr": lambda x, v, k: (
+        jnp.linalg.qr(x),
+        jnp.linalg.qr(complex_of(x).T, mode="complete"),
+        jax.scipy.linalg.qr(x, pivoting=True),
+    ),
+    "spectra": spectra,
+    "complex factors": complex_factors,
+    "tridiagonal": lambda x, v, k: lax.linalg.tridiagonal_solve(
+        x[0].at[0].set(0), 1 + x[1] ** 2, (x[2] / 4).at[-1].set(0), x.T
+    ),
     "cholesky": lambda x, v, k: jnp.linalg.cholesky(
         jnp.stack([definite(x), definite(x) - k[0] / 4])
     ),
@@ -153,6 +250,7 @@ CASES = {
     "lu": lambda x, v, k: (
         jax.scipy.linalg.lu_factor(x[:, : len(x)]),
         jnp.linalg.solve(definite(x), x),
+        jax.scipy.linalg.lu_solve(jax.scipy.linalg.lu_factor(definite(x)), x[:, 0], trans=1),
     ),
     "cond": lambda x, v, k: lax.cond(k[0] > 1, lambda: (x, v @ v), lambda: (x * v, 1.0)),
     "switch": lambda x, v, k: lax.switch(
@@ -175,12 +273,18 @@ CASES = {
         clipped(jax.nn.relu(v)),
         jax.custom_batching.sequential_vmap(jnp.cos)(v),
     ),
-    "platforms": lambda x, v, k: lax.platform_dependent(v, tpu=jnp.sin, default=jnp.cos),
+    "platforms": lambda x, v, k: (
+        lax.platform_dependent(v, tpu=jnp.sin, default=jnp.cos),
+        lax.platform_dependent(v, cpu=jnp.sin, default=jnp.cos),
+    ),
 }
 
 # Names from other versions of JAX, and what needs several devices or a solve.
 ELSEWHERE = """checkpoint closed_call empty empty2 call_hi_primitive stack unstack tile kernel pvary
     sharding_constraint reshard mesh_cast"""
+# What `test_libraries.py` reaches, and what other rules are written in.
+ELSEWHERE += """ unvmap_all unvmap_any unvmap_max select_if_vmap maybe_set vprim nonbatchable
+    nondifferentiable_backward nontraceable linear_solve iota_2x32_shape threefry2x32"""
 
 
 def arguments(shape, rows=7):
@@ -218,8 +322,14 @@ def test_rule_on_other_layouts(name, mapped, options):
 def test_every_rule_has_a_case():
     jaxprs = (trace(case, arguments((4, 5)), [True] * 3) for case in CASES.values())
     tested = {name for closed in jaxprs for name in footprint(closed).primitives}
-    scalar = {*elementwise._OF_REALS, *elementwise._OF_COMPLEX, "bitcast_convert_type"}
+    scalar = {*OF_REALS, *OF_COMPLEX, "bitcast_convert_type"}
     assert set(RULES) - tested - scalar - set(ELSEWHERE.split()) == set()
+
+
+def test_a_product_is_as_precise_as_its_algorithm():
+    x = np.array([[1e4, 1, 1e4]], np.float32)
+    (found,) = on_kernel(lambda x: jnp.dot(x, x.at[2].mul(-1), precision="F64_F64_F64"), x)
+    assert found == 1
 
 
 def test_a_long_sum_keeps_its_digits():
@@ -231,20 +341,25 @@ def test_a_long_sum_keeps_its_digits():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (jnp.fft.fft, "`fft`"),
+        (lambda x: jnp.linalg.eigvals(jnp.diag(x)).real, "`eig`"),
+        (lambda x: jnp.linalg.eigvalsh(x[0] * jnp.eye(70)), "order 70"),
         (lambda x: x.astype(jnp.bfloat16) * 2, "bfloat16"),
-        (lambda x: jnp.linalg.cholesky(x[0] * jnp.eye(70)), "order 70"),
-        (lambda x: jnp.sort(jnp.tile(x, 50)), "`sort`"),
-        (lambda x: lax.polygamma(3.0, x), "`polygamma`"),
         (lambda x: x.at[jnp.array([0])].apply(jnp.sin), "`scatter`"),
     ],
 )
 def test_what_has_no_rule_is_named(function, message):
     with pytest.raises(Unsupported, match=message):
-        on_kernel(function, np.ones((2, 3)))
+        on_kernel(
+            lambda x: lax.fori_loop(0, 2, lambda _, y: y + function(y).sum(), x), np.ones((2, 3))
+        )
 
 
 def test_an_unknown_parameter_is_refused(monkeypatch):
-    monkeypatch.setitem(RULES, "rev", lambda b, out, x: x)
+    monkeypatch.setitem(RULES, "rev", Rule(lambda g, out, x: x, frozenset()))
     with pytest.raises(Unsupported, match="`rev` with the parameter `dimensions`"):
-        on_kernel(jnp.flip, np.ones((2, 3)))
+        on_kernel(lambda x: lax.fori_loop(0, 2, lambda _, y: y[::-1], x), np.ones((2, 3)))
+
+
+def test_a_rule_cannot_take_a_parameter_and_pass_over_it():
+    with pytest.raises(TypeError, match="never reads"):
+        rule("rev")(lambda g, out, x, *, dimensions: x)

@@ -13,7 +13,7 @@ import pytest
 
 import jaxopt_lectures as jl
 from jaxopt_lectures.compiler.calls import batching, derivatives
-from jaxopt_lectures.compiler.lowering.interpreter import RULES
+from jaxopt_lectures.compiler.lowering.rules import RULES, Rule
 from tests.compiler.workloads import T, peak
 from tests.helpers import assert_close, assert_full_precision, assert_solved, launch, rosenbrock
 
@@ -77,8 +77,8 @@ def test_explain_tells_the_schedule():
     assert 'leave out `engine="xla"`' in jl.explain(VALLEY, STARTS[0], engine="xla").reason
 
 
-def fourier(x):
-    return jnp.sum(jnp.abs(jnp.fft.fft(x) - 2) ** 2)
+def spectral(x):
+    return jnp.sum(jnp.linalg.eigvals(jnp.diag((x - np.array([2, 0])) ** 2)).real)
 
 
 def talkative(x):
@@ -86,7 +86,7 @@ def talkative(x):
     return jnp.sum((x - np.array([2, 0])) ** 2)
 
 
-@pytest.mark.parametrize(("function", "cause"), [(fourier, "`fft`"), (talkative, "into Python")])
+@pytest.mark.parametrize(("function", "cause"), [(spectral, "`eig`"), (talkative, "into Python")])
 def test_what_no_kernel_can_run_goes_to_xla_or_is_refused(function, cause):
     problem, starts = jl.Objective(function), STARTS[:3, :2]
     found = jl.explain(problem, jl.each(starts))
@@ -99,7 +99,7 @@ def test_what_no_kernel_can_run_goes_to_xla_or_is_refused(function, cause):
 
 def test_a_refusal_names_the_size():
     def whitened(x):
-        return jnp.sum(jnp.linalg.cholesky(jnp.exp(x) * jnp.eye(80)))
+        return jnp.sum(jnp.linalg.eigvalsh(jnp.exp(x) * jnp.eye(80)))
 
     with pytest.raises(ValueError, match="order 80"):
         jl.minimize(whitened, 1.0, engine="kernel")
@@ -119,7 +119,7 @@ def test_what_xla_does_faster_goes_there_unless_forced(function, x0, cause):
 
 
 def test_a_fault_of_the_compiler_leaves_the_solve_to_xla(monkeypatch):
-    monkeypatch.setitem(RULES, "cosh", lambda b, out, x: 1 / 0)
+    monkeypatch.setitem(RULES, "cosh", Rule(lambda g, out, x: 1 / 0, None))
     problem = jl.Objective(lambda x: jnp.cosh(x - 1.25))
     assert "ZeroDivisionError" in jl.explain(problem, 0.0).reason
     assert_solved(jl.solve(problem, 0.0), 1.25)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import mlir
 
+from jaxopt_lectures.compiler.calls.plain import with_prelude
 from jaxopt_lectures.compiler.calls.primitive import kernel_p
 from jaxopt_lectures.compiler.calls.rows import (
     Mapped,
@@ -24,6 +25,7 @@ from jaxopt_lectures.compiler.ir.scalars import Unsupported
 from jaxopt_lectures.compiler.kernels import Kernel, Request, faults_as_refusals, find_kernel, load
 from jaxopt_lectures.compiler.targets.cpu import CpuKernel
 from jaxopt_lectures.compiler.targets.ffi import Launch
+from jaxopt_lectures.pytrees.trees import bits_of, from_bits, key_type, shape_of_bits
 from jaxopt_lectures.tracing.unbatching import may_call_lapack, unbatched
 
 
@@ -47,7 +49,11 @@ def _lower(context: Any, *operands: Any, jaxpr: Any, mapped: Mapped, request: Re
             load(kernel)
             with faults_as_refusals():
                 launch = _launch(module, kernel, rows or 1, request)
-            function = functools.partial(_results, kernel, launch, context.avals_out)
+
+            def function(*xs: Any) -> Any:
+                inputs = with_prelude(jaxpr, module.platforms[0], xs, mapped)
+                return _results(kernel, launch, context.avals_out, *inputs)
+
         except Unsupported as reason:
             request.excuse(reason)
     return mlir.lower_fun(function)(context, *operands)
@@ -63,14 +69,13 @@ def _launch(module: Any, kernel: Kernel, rows: int, request: Request) -> Callabl
 
 def _results(kernel: Kernel, launch: Callable[..., Any], avals: Any, *operands: Any) -> list[Any]:
     """A kernel is passed only the arrays that it touches. The results that it leaves are empty."""
-    inputs = [x for k, x in enumerate(operands) if k in kernel.arguments]
+    inputs = [bits_of(x) for k, x in enumerate(operands) if k in kernel.arguments]
     is_written = [k in kernel.arguments for k, _ in enumerate(avals, len(operands))]
-    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in itertools.compress(avals, is_written)]
-    blanks = [
-        None if own else jnp.zeros(x.shape, x.dtype)
-        for x, own in zip(avals, is_written, strict=True)
-    ]
-    return merged(is_written, launch(inputs, shapes) if shapes else (), blanks)
+    kinds = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(shape_of_bits, avals)]
+    shapes = list(itertools.compress(kinds, is_written))
+    blanks = [None if own else jnp.zeros_like(x) for x, own in zip(kinds, is_written, strict=True)]
+    found = merged(is_written, launch(inputs, shapes) if shapes else (), blanks)
+    return list(map(from_bits, found, map(key_type, avals)))
 
 
 mlir.register_lowering(kernel_p, _lower)

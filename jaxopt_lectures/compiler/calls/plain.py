@@ -1,13 +1,15 @@
 """Leaves a function to XLA, in such a way that it cannot hang there."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from jaxopt_lectures.compiler.calls import primitive
-from jaxopt_lectures.compiler.footprint import footprint
+from jaxopt_lectures.compiler.footprint import footprint, remembered
 from jaxopt_lectures.compiler.kernels import NO_KERNEL
+from jaxopt_lectures.compiler.translation import computed, translate
 from jaxopt_lectures.tracing.quirks import open_jaxpr, setting, with_constants_as_arguments
 from jaxopt_lectures.tracing.unbatching import may_call_lapack
 
@@ -27,3 +29,26 @@ def on_xla(function: Callable[..., Any], *arguments: Any) -> Any:
     else:
         found = jax.core.eval_jaxpr(jaxpr, constants, *operands)
     return jax.tree.unflatten(jax.tree.structure(shapes), found)
+
+
+def with_prelude(
+    closed: Any, platform: str, operands: Sequence[Any], mapped: Sequence[bool]
+) -> list[Any]:
+    """The `operands` of a kernel, and then what XLA must compute for it beforehand."""
+    translation = translate(closed, platform)
+    has_rows = translation.mapped(mapped)[len(mapped) :]
+    found: dict[Any, Any] = {}
+    for is_mapped in set(has_rows):
+        origins = [
+            x for x, own in zip(translation.prelude, has_rows, strict=True) if own == is_mapped
+        ]
+        trace = functools.partial(
+            jax.make_jaxpr(functools.partial(computed, origins)), closed.in_avals
+        )
+        part = remembered(closed, ("prelude", platform, *origins), trace)
+        inputs = [
+            x[0] if own and not is_mapped else x for x, own in zip(operands, mapped, strict=True)
+        ]
+        values = primitive.call(part, inputs, [own and is_mapped for own in mapped], NO_KERNEL)
+        found.update(zip(origins, values, strict=True))
+    return [*operands, *map(found.get, translation.prelude)]

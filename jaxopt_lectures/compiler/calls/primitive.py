@@ -13,7 +13,8 @@ from jax.interpreters import partial_eval
 from jaxopt_lectures.compiler.calls.rows import Mapped, count_rows, in_xla
 from jaxopt_lectures.compiler.footprint import remembered
 from jaxopt_lectures.compiler.kernels import Request
-from jaxopt_lectures.compiler.lowering.decompositions import decomposition
+from jaxopt_lectures.compiler.lowering.interpreter import Lowering
+from jaxopt_lectures.compiler.lowering.rules import rule
 from jaxopt_lectures.tracing.quirks import equation_among, setting
 
 kernel_p = core.Primitive("kernel")
@@ -44,9 +45,11 @@ def _jitted(*operands: Any, jaxpr: Any, mapped: Mapped, request: Request) -> Any
     return call(jaxpr, operands, mapped, request)
 
 
-@decomposition(kernel_p.name)
-def _within_a_kernel(*operands: Any, jaxpr: Any, mapped: Mapped, request: Request) -> Any:
-    return in_xla(jaxpr, operands, mapped, over=lax.map)
+@rule(kernel_p.name, ignores="request", is_call=True)
+def _within_a_kernel(g: Lowering, out: Any, *xs: Any, jaxpr: Any, mapped: Mapped) -> Any:
+    avals = [var.aval for var in g.path[-1].invars]
+    in_turn = jax.make_jaxpr(lambda *operands: in_xla(jaxpr, operands, mapped, over=lax.map))
+    return g.evaluate(in_turn(*avals) if any(mapped) else jaxpr, xs)
 
 
 def _drop_unused(is_used: Sequence[bool], *rest: Any) -> Any:

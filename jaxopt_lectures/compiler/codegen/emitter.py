@@ -9,12 +9,13 @@ from typing import Any
 from jaxopt_lectures.compiler.codegen.expressions import Expressions, Machine, any_lane
 from jaxopt_lectures.compiler.codegen.instructions import Function, Module, type_of
 from jaxopt_lectures.compiler.codegen.memory import Base, Memory
-from jaxopt_lectures.compiler.ir.scalars import BOOL, INT64, Expr
+from jaxopt_lectures.compiler.ir.scalars import BOOL, INT64, Constant, Expr, Op
 from jaxopt_lectures.compiler.ir.statements import (
     Branch,
     Buffer,
     Claim,
     Copy,
+    Load,
     Loop,
     Nest,
     Region,
@@ -76,7 +77,7 @@ class _Emitter:
         self._is_divergent = self._memory.type(branch.condition).lanes > 1
         is_taken = values.get(branch.condition)
         if self._is_divergent:
-            values.mask = f.operation("and", flags, flags, values.mask, is_taken)
+            values.mask = f.operation(Op.AND, flags, flags, values.mask, is_taken)
             is_taken = any_lane(f, flags.lanes, values.mask)
         with f.when(is_taken):
             self.region(branch.body, place)
@@ -87,7 +88,7 @@ class _Emitter:
                     f.set(
                         flags,
                         variable,
-                        left := f.operation("xor", flags, flags, outer[0], values.mask),
+                        left := f.operation(Op.XOR, flags, flags, outer[0], values.mask),
                     )
                     is_over = f.value(f"xor i1 {any_lane(f, flags.lanes, left)}, true")
                 f.leave_if(is_over, end)
@@ -125,28 +126,28 @@ class _Emitter:
         """The loop at `level`. `totals` has the variables of the reductions that are under way."""
         f, counter = self._f, nest.counters[level]
         if level + 1 < len(nest.counters):
-            with f.count(0, counter.detail) as self._values.names[counter]:
+            with f.count(0, counter.extent) as self._values.names[counter]:
                 if totals:
                     self._compute(inside(place, level + 1))
                     self._iterate(nest, place, level + 1, totals)
                 else:
                     self._nest(nest, place, level + 1)
             return
-        terms = math.prod(c.detail for c in nest.counters[nest.kept or 0 :])
+        terms = math.prod(c.extent for c in nest.counters[nest.kept or 0 :])
         sums = [write for write in totals if write.is_sum]
         if not sums or terms <= _LONGEST_PLAIN_SUM or self._machine.vectorises_loops:
-            self._innermost(nest, place, 0, counter.detail, totals)
+            self._innermost(nest, place, 0, counter.extent, totals)
             return
         length = max(math.isqrt(terms), _LONGEST_PLAIN_SUM // 2)
-        with f.count(0, counter.detail, length) as first:
+        with f.count(0, counter.extent, length) as first:
             end = f.value(f"add i64 {first}, {length}")
-            end = f.call("llvm.smin.i64", "i64", ("i64", end), ("i64", str(counter.detail)))
+            end = f.call("llvm.smin.i64", "i64", ("i64", end), ("i64", str(counter.extent)))
             parts = {write: self._start(write) for write in sums}
             self._innermost(nest, place, first, end, totals | parts)
             for write, part in parts.items():
                 kind = self._memory.type(write.accumulator)
                 both = f.get(kind, totals[write]), f.get(kind, part)
-                f.set(kind, totals[write], f.operation("add", kind, kind, *both))
+                f.set(kind, totals[write], f.operation(Op.ADD, kind, kind, *both))
 
     def _innermost(
         self, nest: Nest, place: Place, first: object, end: object, totals: dict[Write, str]
@@ -172,7 +173,7 @@ class _Emitter:
         """Whether most loads in the innermost loop skip entries from one iteration to the next."""
 
         def is_term(x: Expr) -> bool:
-            return x is nest.counters[-1] or (x.op == "add" and any(map(is_term, x.args)))
+            return x is nest.counters[-1] or (x.op == Op.ADD and any(map(is_term, x.args)))
 
         loads = [x for x in self._placement.loaded[inside(place, len(nest.counters))] if x.args]
         return 2 * sum(is_term(x.args[0]) for x in loads) < len(loads)
@@ -181,7 +182,7 @@ class _Emitter:
         assert reduction.accumulator is not None
         kind = self._memory.type(reduction.accumulator)
         variable = self._f.variable(kind)
-        self._f.set(kind, variable, kind.constant(reduction.accumulator.detail.detail))
+        self._f.set(kind, variable, kind.constant(reduction.accumulator.start))
         return variable
 
     def _store_result(self, write: Write, found: str) -> None:
@@ -198,7 +199,7 @@ class _Emitter:
         waiting = collections.deque(write for write in writes if write.accumulator is None)
         unread = collections.defaultdict(list)
         for load in sorted(self._placement.loaded.get(place, ()), key=_number) if waiting else ():
-            unread[memory.owner(load.detail[0])].append(load)
+            unread[memory.owner(load.buffer)].append(load)
         computed = self._placement.computed.get(place, [])
         for x in [*computed, None]:
             while waiting and (x is None or self._is_ready(waiting[0], unread)):
@@ -210,13 +211,13 @@ class _Emitter:
         """The loads at this place that may read what `write` replaces."""
         base = () if write.base is None else (write.base,)
         loads = unread.get(self._memory.owner(write.buffer), ())
-        return [x for x in loads if x.args != base or x.detail[1] == write.offset]
+        return [x for x in loads if x.args != base or x.offset == write.offset]
 
     def _is_ready(self, write: Write, unread: dict[Buffer, list[Expr]]) -> bool:
         def is_known(x: Expr) -> bool:
-            if x.op == "load":
+            if isinstance(x, Load):
                 return all(map(is_known, x.args))
-            return x.op == "constant" or x in self._values.names
+            return isinstance(x, Constant) or x in self._values.names
 
         return all(map(is_known, write.operands)) and all(
             map(is_known, self._overwritten(write, unread))
@@ -235,7 +236,7 @@ class _Emitter:
     def _store(self, buffer: Buffer, base: Base, offset: int, value: str, masked: bool) -> None:
         if masked and self._is_divergent:
             kind, old = self._memory.type(buffer), self._memory.load(buffer, base, offset)
-            value = self._f.operation("select", kind, kind, self._values.mask, value, old)
+            value = self._f.operation(Op.SELECT, kind, kind, self._values.mask, value, old)
         self._memory.store(buffer, base, offset, value)
 
     def _copy(self, copy: Copy) -> None:

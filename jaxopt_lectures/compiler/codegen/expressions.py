@@ -5,8 +5,8 @@ from typing import Protocol
 
 from jaxopt_lectures.compiler.codegen.instructions import Function, Type, type_of
 from jaxopt_lectures.compiler.codegen.memory import Base, Memory
-from jaxopt_lectures.compiler.ir.scalars import BOOL, Expr
-from jaxopt_lectures.compiler.ir.statements import reachable
+from jaxopt_lectures.compiler.ir.scalars import BOOL, Constant, Expr, Op, Rarely
+from jaxopt_lectures.compiler.ir.statements import Load, reachable
 from jaxopt_lectures.compiler.passes.storage import Storage
 
 
@@ -58,13 +58,12 @@ class Expressions:
 
     def get(self, x: Expr, lanes: int = 1) -> str:
         """The value of `x`, broadcast if it has fewer `lanes`."""
-        if x.op == "constant":
-            return type_of(x.dtype, lanes).constant(x.detail)
-        if x.op != "load":
+        if isinstance(x, Constant):
+            return type_of(x.dtype, lanes).constant(x.value)
+        if not isinstance(x, Load):
             name = self.names[x]
         elif (name := self._local.get(x, "")) == "":
-            buffer, offset = x.detail
-            name = self._local[x] = self._memory.load(buffer, self.base(*x.args), offset)
+            name = self._local[x] = self._memory.load(x.buffer, self.base(*x.args), x.offset)
         if lanes <= self._memory.type(x).lanes:
             return name
         if name not in self._local:
@@ -76,39 +75,39 @@ class Expressions:
 
     def compute(self, x: Expr, flags: str = "") -> None:
         f, kind = self._f, self._memory.type(x)
-        if x.op == "row_count":
+        if x.op == Op.ROW_COUNT:
             self.names[x] = "%rows"
-        elif x.op == "is_stopped":
+        elif x.op == Op.IS_STOPPED:
             self.names[x] = self._machine.is_stopped(f)
-        elif x.op == "count_lanes":
+        elif x.op == Op.COUNT_LANES:
             self.names[x] = self._machine.count_lanes(f, self.get(x.args[0], self._machine.lanes))
-        elif x.op == "rarely":
+        elif isinstance(x, Rarely):
             self.names[x] = self._rarely(x, kind)
         else:
             args = [self.get(arg, kind.lanes) for arg in x.args]
             operand = type_of(x.args[-1].dtype, kind.lanes)
             self.names[x] = f.operation(x.op, kind, operand, *args, flags=flags)
 
-    def _rarely(self, x: Expr, kind: Type) -> str:
+    def _rarely(self, x: Rarely, kind: Type) -> str:
         f, flags = self._f, type_of(BOOL, kind.lanes)
         condition, operand, usual = (self.get(arg, kind.lanes) for arg in x.args)
         if kind.lanes > 1:
-            condition = f.operation("and", flags, flags, condition, self.mask)
+            condition = f.operation(Op.AND, flags, flags, condition, self.mask)
         result = f.variable(kind)
         f.set(kind, result, usual)
         unlikely = ', !prof !{!"branch_weights", i32 1, i32 2000}'
         with f.when(any_lane(f, kind.lanes, condition), unlikely):
             found = f.value(
-                f"call {kind.text} {self._outlined(x.detail, kind)}({kind.text} {operand})"
+                f"call {kind.text} {self._outlined(x.function, kind)}({kind.text} {operand})"
             )
-            f.set(kind, result, f.operation("select", kind, kind, condition, found, usual))
+            f.set(kind, result, f.operation(Op.SELECT, kind, kind, condition, found, usual))
         return f.get(kind, result)
 
     def _outlined(self, function: Callable[[Expr], Expr], kind: Type) -> str:
         module = self._f.module
         if (function, kind) not in module.outlined:
             name = module.outlined[function, kind] = f"@rare{len(module.outlined)}"
-            f, parameter = Function(module), Expr("parameter", kind.dtype)
+            f, parameter = Function(module), Expr(Op.PARAMETER, kind.dtype)
             steps = reachable([result := function(parameter)])
             varying = {parameter}
             for x in steps:
@@ -118,7 +117,7 @@ class Expressions:
             )
             inner.names[parameter] = "%x"
             for x in steps:
-                if x.op not in ("parameter", "constant", "load"):
+                if x.op not in (Op.PARAMETER, Op.CONSTANT, Op.LOAD):
                     inner.compute(x)
             f.do(f"ret {kind.text} {inner.get(result, kind.lanes)}")
             header = f"define private {kind.text} {name}({kind.text} %x) noinline #0"

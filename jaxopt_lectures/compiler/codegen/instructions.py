@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxopt_lectures.compiler.ir.scalars import BOOL, INT64
+from jaxopt_lectures.compiler.ir.scalars import BOOL, INT64, Op
 
 _OF_FLOATS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "fmod": "frem"}
 _OF_INTEGERS = {op: (op, op) for op in ("add", "sub", "mul", "and", "or", "xor", "shl")} | {
@@ -126,33 +126,33 @@ class Function:
         zeros = f"<{kind.lanes} x i32> zeroinitializer"
         return self.value(f"shufflevector {kind.text} {first}, {kind.text} poison, {zeros}")
 
-    def operation(self, op: str, result: Type, operand: Type, *xs: str, flags: str = "") -> str:
+    def operation(self, op: Op, result: Type, operand: Type, *xs: str, flags: str = "") -> str:
         """`operand` is the type of the last of `xs`."""
         kind, text = operand.dtype.kind, operand.text
-        if op == "select":
+        if op == Op.SELECT:
             condition = type_of(BOOL, result.lanes).text
             return self.value(f"select {condition} {xs[0]}, {text} {xs[1]}, {text} {xs[2]}")
-        if op in ("eq", "ne", "lt", "le"):
+        if op in (Op.EQ, Op.NE, Op.LT, Op.LE):
             if kind == "f":
                 test = f"fcmp {'u' if op == 'ne' else 'o'}{op}"
             else:
                 test = f"icmp {'' if op in ('eq', 'ne') else 's' if kind == 'i' else 'u'}{op}"
             return self.value(f"{test} {text} {xs[0]}, {xs[1]}")
-        if op in ("convert", "bitcast"):
+        if op in (Op.CONVERT, Op.BITCAST, Op.MAGNITUDE):
             if text == result.text:
                 return xs[0]
-            how = op if op == "bitcast" else _conversion(operand.dtype, result.dtype)
+            how = _conversion(operand.dtype, result.dtype) if op == Op.CONVERT else "bitcast"
             return self.value(f"{how} {text} {xs[0]} to {result.text}")
-        if op == "neg":
+        if op == Op.NEG:
             return self.value(f"fneg {text} {xs[0]}")
         if op in (_OF_FLOATS if kind == "f" else _OF_INTEGERS):
             name = _OF_FLOATS[op] if kind == "f" else _OF_INTEGERS[op][kind != "i"]
             return self.value(f"{name}{flags} {text} {xs[0]}, {xs[1]}")
-        if op == "fma" and flags:
+        if op == Op.FMA and flags:
             product = self.value(f"fmul{flags} {text} {xs[0]}, {xs[1]}")
             return self.value(f"fadd{flags} {text} {product}, {xs[2]}")
         name = _INTRINSICS.get(op, op)
-        if kind != "f" and op in ("max", "min"):
+        if kind != "f" and op in (Op.MAX, Op.MIN):
             name = ("s" if kind == "i" else "u") + op
         return self.call(f"llvm.{name}.{operand.suffix}", text, *[(text, x) for x in xs])
 

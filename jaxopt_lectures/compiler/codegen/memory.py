@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxopt_lectures.compiler.codegen.instructions import Function, Type, type_of
-from jaxopt_lectures.compiler.ir.scalars import BOOL, INT64
+from jaxopt_lectures.compiler.ir.scalars import BOOL, INT64, Op
 from jaxopt_lectures.compiler.ir.statements import Buffer
 from jaxopt_lectures.compiler.passes.storage import Storage
 
@@ -57,7 +57,7 @@ class Memory:
             f.set(kind, self._variable(buffer, offset), value)
             return
         stored = _as_stored(kind.dtype, kind.lanes)
-        value = f.operation("convert", stored, kind, value)
+        value = f.operation(Op.CONVERT, stored, kind, value)
         pointer, size = self._pointer(buffer, base, offset), str(kind.dtype.itemsize)
         if base is None or base[1] == 1:
             f.do(f"store {stored.text} {value}, ptr {pointer}, align {size}{self.notes}")

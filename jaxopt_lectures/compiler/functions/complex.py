@@ -61,6 +61,33 @@ def log(z: Expr) -> Expr:
     return make_complex(exponential.log(modulus(z)), trigonometric.atan2(z.args[1], z.args[0]))
 
 
+def exp2(z: Expr) -> Expr:
+    return exp(make_complex(*(part * exponential.LN2 for part in z.args)))
+
+
+def expm1(z: Expr) -> Expr:
+    a, b = z.args
+    half = trigonometric.sin(b / 2)
+    real = exponential.expm1(a) * trigonometric.cos(b) - 2 * (half * half)
+    return make_complex(real, exp(z).args[1])
+
+
+def log1p(z: Expr) -> Expr:
+    a, b = z.args
+    far = log(make_complex(a + 1, b))
+    near = exponential.log1p(scalars.fma(a, a + 2, b * b)) / 2
+    return make_complex(select(abs(a) + abs(b) < 0.5, near, far.args[0]), far.args[1])
+
+
+def logistic(z: Expr) -> Expr:
+    return divide(z.like(1), add(z.like(1), exp(negate(z))))
+
+
+def sign(z: Expr) -> Expr:
+    size = modulus(z)
+    return select(scalars.equal(size, 0), z.like(0), make_complex(*(x / size for x in z.args)))
+
+
 def power(z: Expr, w: Expr) -> Expr:
     zero = z.like(0)
     found = select(equal(z, zero) & (w.args[0] > 0), zero, exp(multiply(w, log(z))))
@@ -96,3 +123,72 @@ def tanh(z: Expr) -> Expr:
     real = select(divisor < math.inf, sinh * exponential.cosh(a) / divisor, copysign(a.like(1), a))
     real = select(scalars.is_nan(divisor), divisor, real)
     return make_complex(real, trigonometric.sin(b) * cos / divisor)
+
+
+def _times_i(z: Expr) -> Expr:
+    return make_complex(-z.args[1], z.args[0])
+
+
+def _over_i(z: Expr) -> Expr:
+    return make_complex(z.args[1], -z.args[0])
+
+
+def sinh(z: Expr) -> Expr:
+    return _over_i(sin(_times_i(z)))
+
+
+def cosh(z: Expr) -> Expr:
+    return cos(_times_i(z))
+
+
+def tan(z: Expr) -> Expr:
+    return _over_i(tanh(_times_i(z)))
+
+
+# The inverses follow Kahan (1987). On a branch cut, XLA takes an imaginary part of −0 for +0.
+
+
+def _roots(z: Expr) -> tuple[Expr, Expr, Expr, Expr]:
+    """The parts of √(1 − z) and of √(1 + z), for z moved into the upper half-plane."""
+    a, b = z.args[0], abs(z.args[1])
+    less, more = sqrt(make_complex(1 - a, b)), sqrt(make_complex(1 + a, b))
+    return less.args[0], -less.args[1], more.args[0], more.args[1]
+
+
+def _with_side(size: Expr, z: Expr) -> Expr:
+    return select(z.args[1] < 0, -size, size)
+
+
+def asin(z: Expr) -> Expr:
+    p, q, r, s = _roots(z)
+    real = trigonometric.atan2(z.args[0], p * r - q * s)
+    return make_complex(real, _with_side(exponential.asinh(p * s - q * r), z))
+
+
+def acos(z: Expr) -> Expr:
+    p, q, r, s = _roots(z)
+    real = 2 * trigonometric.atan2(p, r)
+    return make_complex(real, -_with_side(exponential.asinh(p * s - q * r), z))
+
+
+def asinh(z: Expr) -> Expr:
+    return _over_i(asin(_times_i(z)))
+
+
+def acosh(z: Expr) -> Expr:
+    angle, size = acos(z).args
+    return make_complex(abs(size), _with_side(angle, z))
+
+
+def atanh(z: Expr) -> Expr:
+    a, b = abs(z.args[0]), z.args[1]
+    distance = modulus(make_complex(1 - a, b))
+    real = exponential.log1p(4 * (a / distance) / distance) / 4
+    scale = 1 / scalars.maximum(modulus(z), 1)  # So that no square overflows.
+    beside = ((1 - a) * scale) * ((1 + a) * scale) - (b * scale) * (b * scale)
+    angle = trigonometric.atan2(2 * (b * scale) * scale, beside) / 2
+    return make_complex(copysign(real, z.args[0]), angle)
+
+
+def atan(z: Expr) -> Expr:
+    return _over_i(atanh(_times_i(z)))

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.polynomial import Chebyshev, Polynomial
+from numpy.polynomial import Chebyshev, Polynomial, chebyshev
 
 from jaxopt_lectures.compiler.ir.scalars import Expr, fma
 
@@ -46,3 +46,14 @@ def two_product(a: Expr, b: Expr | float) -> tuple[Expr, Expr]:
     """ab and its rounding error."""
     product = a * b
     return product, fma(a, b, -product)
+
+
+def fitted(function: Callable[[np.ndarray], np.ndarray], degree: int) -> list[float]:
+    """For `horner`, a function on [−1, 1], from so many values that their rounding cancels."""
+    t = chebyshev.chebpts1(1024)
+    basis = chebyshev.chebvander(t, degree)
+    series, left = np.zeros(degree + 1), function(t)
+    for _ in range(2):  # The second round removes the rounding of the first.
+        step = left @ basis / np.sum(basis**2, axis=0)
+        series, left = series + step, left - basis @ step
+    return list(chebyshev.cheb2poly(series))

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import scipy.special
-from numpy.polynomial import chebyshev
 
 from jaxopt_lectures.compiler.functions.exponential import exp, in_float64, log
-from jaxopt_lectures.compiler.functions.polynomials import horner, power_series, two_product
+from jaxopt_lectures.compiler.functions.polynomials import fitted, horner, power_series, two_product
 from jaxopt_lectures.compiler.functions.trigonometric import sin_pi
 from jaxopt_lectures.compiler.ir.scalars import (
     FLOAT64,
@@ -30,6 +29,7 @@ from jaxopt_lectures.compiler.ir.scalars import (
 
 _SLOPE = 2 / math.sqrt(math.pi)  # Of erf at zero.
 _CENTRE = 3.75  # The argument that the series for erfc is centred on.
+_TAIL = 2.5  # Where the tail of erf⁻¹ begins, in √w.
 _FAR = 10  # From here on, eight terms of Stirling's series reach the precision of float64.
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B₂ₖ.
 
@@ -46,14 +46,12 @@ _lgamma_series = power_series(
 @functools.cache
 def _erfc_series(dtype: np.dtype) -> Sequence[float]:
     """(1 + 2x)·exp(x²)·erfc(x) in t = (x − c) / (x + c), after Shepherd and Laframboise (1981)."""
-    t = chebyshev.chebpts1(256)
-    x = _CENTRE * (1 + t) / (1 - t)
-    basis = chebyshev.chebvander(t, 24 if dtype == FLOAT64 else 11)
-    series, left = np.zeros(basis.shape[1]), (1 + 2 * x) * scipy.special.erfcx(x)
-    for _ in range(2):  # The second round removes the rounding of the first.
-        step = left @ basis / np.sum(basis**2, axis=0)
-        series, left = series + step, left - basis @ step
-    return list(chebyshev.cheb2poly(series))
+
+    def smooth(t: np.ndarray) -> np.ndarray:
+        x = _CENTRE * (1 + t) / (1 - t)
+        return (1 + 2 * x) * scipy.special.erfcx(x)
+
+    return fitted(smooth, 24 if dtype == FLOAT64 else 11)
 
 
 def _erfc_of_size(x: Expr) -> Expr:
@@ -72,18 +70,32 @@ def erfc(x: Expr) -> Expr:
     return select(abs(x) < 0.5, fma(-x, _erf_series(x * x), 1), beyond)
 
 
+@functools.cache
+def _erf_inv_series(dtype: np.dtype, is_tail: bool) -> Sequence[float]:
+    def smooth(t: np.ndarray) -> np.ndarray:
+        share, deepest = (1 + t) / 2, _deepest(dtype)
+        w = (_TAIL + (deepest - _TAIL) * share) ** 2 if is_tail else _TAIL**2 * share
+        y = np.sqrt(-np.expm1(-w))
+        far = scipy.special.erfcinv(np.exp(-w) / (1 + y))
+        return np.where(y < 0.5, scipy.special.erfinv(y), far) / y
+
+    return fitted(smooth, (27 if is_tail else 23) if dtype == FLOAT64 else 11)
+
+
+def _deepest(dtype: np.dtype) -> float:
+    return math.sqrt(-math.log(np.finfo(dtype).eps))
+
+
+def _erf_inv_tail(w: Expr) -> Expr:
+    t = fma(sqrt(w) - _TAIL, 2 / (_deepest(w.dtype) - _TAIL), -1)
+    return select(w < math.inf, horner(_erf_inv_series(w.dtype, True), t), math.inf)
+
+
 def erf_inv(y: Expr) -> Expr:
-    """Halley's method from the estimate of Winitzki (2008)."""
-    size, shape = abs(y), 0.147
-    depth = -log((1 - size) * (1 + size))
-    middle = 2 / (math.pi * shape) - depth / 2
-    x = sqrt(sqrt(fma(middle, middle, depth / shape)) - middle)
-    x = select(size < 0.1, size / _SLOPE, x)
-    for _ in range(3 if y.dtype == FLOAT64 else 2):
-        excess = select(x < 1, fma(x, _erf_series(x * x), -size), (1 - size) - _erfc_of_size(x))
-        step = excess * exp(x * x) / _SLOPE
-        x = x - step / fma(x, step, 1)
-    return copysign(select(equal(size, 1), math.inf, x), y)
+    """y times a polynomial in w = −ln(1 − y²), or in the tails in √w (Giles, 2010)."""
+    w = -log((1 - y) * (1 + y))
+    central = horner(_erf_inv_series(y.dtype, False), fma(w, 2 / _TAIL**2, -1))
+    return y * rarely(w > _TAIL**2, _erf_inv_tail, w, central)
 
 
 def _lgamma_of_positive(x: Expr) -> Expr:

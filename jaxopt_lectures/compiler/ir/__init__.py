@@ -1,1 +1,2 @@
-"""The intermediate representation: scalar expressions, and the statements that store them."""
+"""The intermediate representation, at two levels: a graph of `arrays`, which says what is computed;
+and `statements` on `scalars`, which say where. Both have a `printer` and a `verifier`."""

@@ -3,11 +3,19 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from jaxopt_lectures.compiler.ir.scalars import INT64, Expr, clamp, constant, convert, minimum
+from jaxopt_lectures.compiler.ir.scalars import (
+    INT64,
+    Constant,
+    Expr,
+    clamp,
+    constant,
+    convert,
+    minimum,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +38,8 @@ class Affine:
     __radd__ = __add__
 
 
+T = TypeVar("T")
+
 Index: TypeAlias = int | Affine
 Position: TypeAlias = tuple[Index, ...]
 Shape: TypeAlias = tuple[int, ...]
@@ -37,7 +47,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 def index_of(x: Expr) -> Index:
     """An int64 that is known to be in range."""
-    return int(x.detail) if x.is_constant else Affine(((x, 1),))
+    return int(x.value) if isinstance(x, Constant) else Affine(((x, 1),))
 
 
 def clamped_index(x: Expr, highest: int) -> Index:
@@ -69,3 +79,7 @@ def flatten(position: Sequence[Index], shape: Shape) -> Index:
     for axis, index in enumerate(position):
         address = address + index * math.prod(shape[axis + 1 :])
     return address
+
+
+def replaced(values: Sequence[T], axis: int, new: T) -> tuple[T, ...]:
+    return (*values[:axis], new, *values[axis + 1 :])

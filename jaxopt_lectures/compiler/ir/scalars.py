@@ -3,6 +3,7 @@
 Every operation is rounded as written, so a result does not depend on the vector width.
 """
 
+import enum
 import functools
 import itertools
 import math
@@ -23,35 +24,51 @@ class Unsupported(Exception):
     """The program holds something that no kernel can run. The message names it."""
 
 
+class Op(enum.StrEnum):
+    """What an expression computes."""
+
+    # Of operands of one dtype, which the result has too.
+    ADD, SUB, MUL, DIV, QUOTIENT, FMOD = "add", "sub", "mul", "div", "quotient", "fmod"
+    NEG, ABS, SQRT, FLOOR, RINT, COPYSIGN = "neg", "abs", "sqrt", "floor", "rint", "copysign"
+    AND, OR, XOR, SHL, SHR, CTPOP = "and", "or", "xor", "shl", "shr", "ctpop"
+    MAX, MIN, FMA = "max", "min", "fma"
+    # Of operands of one dtype, to a boolean.
+    EQ, NE, LT, LE = "eq", "ne", "lt", "le"
+    # Of one operand, to another dtype. A magnitude is a bitcast to a float whose sign is clear.
+    CONVERT, BITCAST, MAGNITUDE = "convert", "bitcast", "magnitude"
+    # A boolean, then operands of the result's dtype.
+    SELECT, RARELY = "select", "rarely"
+    # With a subclass of their own.
+    CONSTANT, LOAD, COUNTER, ACCUMULATOR = "constant", "load", "counter", "accumulator"
+    # What the machine knows: the rows, in how many lanes a flag is set, and whether to give up.
+    ROW_COUNT, COUNT_LANES, IS_STOPPED = "row_count", "count_lanes", "is_stopped"
+    # Never in a scheduled program: a pair of floats, and a function's argument.
+    COMPLEX, PARAMETER = "complex", "parameter"
+
+
 class Expr:
     """One operation. Python numbers among its operands take the dtype of the others.
 
     Attributes:
-        detail: What else defines it, such as a constant's value or the buffer of a load.
         number: Larger than the numbers of its operands.
         ready: The time of the last statement that writes something which it reads.
     """
 
-    __slots__ = ("args", "detail", "dtype", "number", "op", "ready", "users")
+    __slots__ = ("args", "dtype", "number", "op", "ready", "users")
 
-    def __init__(
-        self, op: str, dtype: np.dtype, args: tuple["Expr", ...] = (), detail: Any = None
-    ) -> None:
-        self.op, self.dtype, self.args, self.detail = op, dtype, args, detail
+    def __init__(self, op: Op, dtype: np.dtype, args: tuple["Expr", ...] = ()) -> None:
+        self.op, self.dtype, self.args = op, dtype, args
         self.number = next(_numbers)
         self.ready: float = max([arg.ready for arg in args], default=0)
         self.users: dict[Hashable, Expr] = {}
 
-    @property
-    def is_constant(self) -> bool:
-        return self.op == "constant"
-
     def holds(self, value: float) -> bool:
-        return self.op == "constant" and self.detail == value
+        """Whether it is that constant."""
+        return False
 
     def is_zero(self, negative: bool) -> bool:
         """Whether it is the constant 0, and if a float, has that sign."""
-        return self.holds(0) and (self.dtype.kind != "f" or np.signbit(self.detail) == negative)
+        return False
 
     def like(self, value: Operand) -> "Expr":
         return value if isinstance(value, Expr) else constant(value, self.dtype)
@@ -60,49 +77,48 @@ class Expr:
         other = self.like(other)
         if other.is_zero(negative=True):  # Adding +0 would turn −0 into +0.
             return self
-        return other if self.is_zero(negative=True) else apply("add", self, other)
+        return other if self.is_zero(negative=True) else apply(Op.ADD, self, other)
 
     def __sub__(self, other: Operand) -> "Expr":
         other = self.like(other)
-        return self if other.is_zero(negative=False) else apply("sub", self, other)
+        return self if other.is_zero(negative=False) else apply(Op.SUB, self, other)
 
     def __mul__(self, other: Operand) -> "Expr":
         other = self.like(other)
-        return self if other.holds(1) else other if self.holds(1) else apply("mul", self, other)
+        return self if other.holds(1) else other if self.holds(1) else apply(Op.MUL, self, other)
 
     def __truediv__(self, other: Operand) -> "Expr":
         other = self.like(other)
-        is_moderate = other.is_constant and 2**-100 < other.detail < 2**100
-        if is_moderate and math.frexp(other.detail)[0] == 0.5:
-            return self * (1 / other.detail)  # The reciprocal of a power of two is exact.
-        return apply("div", self, other)
+        if isinstance(other, Constant) and _is_power_of_two(other.value):
+            return self * (1 / other.value)  # That is exact.
+        return apply(Op.DIV, self, other)
 
     def __and__(self, other: Operand) -> "Expr":
-        return _logical("and", self, self.like(other), neutral=True)
+        return _logical(Op.AND, self, self.like(other), neutral=True)
 
     def __or__(self, other: Operand) -> "Expr":
-        return _logical("or", self, self.like(other), neutral=False)
+        return _logical(Op.OR, self, self.like(other), neutral=False)
 
     def __xor__(self, other: Operand) -> "Expr":
-        return apply("xor", self, self.like(other))
+        return apply(Op.XOR, self, self.like(other))
 
     def __lshift__(self, other: Operand) -> "Expr":
-        return apply("shl", self, self.like(other))
+        return apply(Op.SHL, self, self.like(other))
 
     def __rshift__(self, other: Operand) -> "Expr":
-        return apply("shr", self, self.like(other))
+        return apply(Op.SHR, self, self.like(other))
 
     def __lt__(self, other: Operand) -> "Expr":
-        return apply("lt", self, self.like(other), dtype=BOOL)
+        return apply(Op.LT, self, self.like(other), dtype=BOOL)
 
     def __le__(self, other: Operand) -> "Expr":
-        return apply("le", self, self.like(other), dtype=BOOL)
+        return apply(Op.LE, self, self.like(other), dtype=BOOL)
 
     def __gt__(self, other: Operand) -> "Expr":
-        return self.like(other) < self
+        return Expr.__lt__(self.like(other), self)
 
     def __ge__(self, other: Operand) -> "Expr":
-        return self.like(other) <= self
+        return Expr.__le__(self.like(other), self)
 
     def __rsub__(self, other: float) -> "Expr":
         return self.like(other) - self
@@ -113,45 +129,70 @@ class Expr:
     __radd__, __rmul__ = __add__, __mul__
 
     def __neg__(self) -> "Expr":
-        return apply("neg", self) if self.dtype.kind == "f" else 0 - self
+        return apply(Op.NEG, self) if self.dtype.kind == "f" else 0 - self
 
     def __invert__(self) -> "Expr":
         return self ^ ~self.dtype.type(0)
 
     def __abs__(self) -> "Expr":
         if self.dtype.kind == "f":
-            return self if self.op == "abs" else apply("abs", self)
+            return self if self.op == Op.ABS else apply(Op.ABS, self)
         return select(self < 0, -self, self)
 
     def __bool__(self) -> bool:
         raise TypeError("An expression has no value until the kernel runs. Use `select`.")
 
 
-_FOLDS: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "neg": np.negative,
-    "abs": np.abs,
-    "sqrt": np.sqrt,
-    "floor": np.floor,
-    "rint": np.rint,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "shl": np.left_shift,
-    "shr": np.right_shift,
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "div": np.divide,
-    "fmod": np.fmod,
-    "quotient": lambda a, b: (a - np.fmod(a, b)) // b,
-    "max": np.maximum,
-    "min": np.minimum,
+class Constant(Expr):
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(Op.CONSTANT, value.dtype)
+        self.value = value
+
+    def holds(self, value: float) -> bool:
+        return bool(self.value == value)
+
+    def is_zero(self, negative: bool) -> bool:
+        return self.holds(0) and (self.dtype.kind != "f" or np.signbit(self.value) == negative)
+
+
+class Rarely(Expr):
+    """See `rarely`."""
+
+    __slots__ = ("function",)
+
+    def __init__(self, function: Callable[[Expr], Expr], args: tuple[Expr, ...]) -> None:
+        super().__init__(Op.RARELY, args[-1].dtype, args)
+        self.function = function
+
+
+_FOLDS: dict[Op, Callable[..., Any]] = {
+    Op.ADD: np.add,
+    Op.SUB: np.subtract,
+    Op.MUL: np.multiply,
+    Op.NEG: np.negative,
+    Op.ABS: np.abs,
+    Op.SQRT: np.sqrt,
+    Op.FLOOR: np.floor,
+    Op.RINT: np.rint,
+    Op.AND: np.bitwise_and,
+    Op.OR: np.bitwise_or,
+    Op.XOR: np.bitwise_xor,
+    Op.SHL: np.left_shift,
+    Op.SHR: np.right_shift,
+    Op.EQ: np.equal,
+    Op.NE: np.not_equal,
+    Op.LT: np.less,
+    Op.LE: np.less_equal,
+    Op.COPYSIGN: np.copysign,
+    Op.DIV: np.divide,
+    Op.FMOD: np.fmod,
+    Op.QUOTIENT: lambda a, b: (a - np.fmod(a, b)) // b,
+    Op.MAX: np.maximum,
+    Op.MIN: np.minimum,
 }
-_COMMUTATIVE = frozenset(["add", "mul", "and", "or", "xor", "eq", "ne", "max", "min"])
+_COMMUTATIVE = frozenset([Op.ADD, Op.MUL, Op.AND, Op.OR, Op.XOR, Op.EQ, Op.NE, Op.MAX, Op.MIN])
 
 
 def constant(value: Any, dtype: np.dtype) -> Expr:
@@ -163,46 +204,51 @@ def constant(value: Any, dtype: np.dtype) -> Expr:
 
 @functools.lru_cache(maxsize=2**14)
 def _constant(bits: bytes, dtype: np.dtype) -> Expr:
-    return Expr("constant", dtype, detail=np.frombuffer(bits, dtype)[0])
+    return Constant(np.frombuffer(bits, dtype)[0])
 
 
-def apply(op: str, *args: Expr, dtype: np.dtype | None = None, detail: Hashable = None) -> Expr:
+def apply(op: Op, *args: Expr, dtype: np.dtype | None = None) -> Expr:
     """The operation `op`, whose dtype is by default that of its last operand."""
     dtype = args[-1].dtype if dtype is None else dtype
     newest = None
     for arg in args:
-        if arg.op != "constant" and (newest is None or arg.number > newest.number):
+        if type(arg) is not Constant and (newest is None or arg.number > newest.number):
             newest = arg
     if newest is None:
         if op not in _FOLDS:
-            return Expr(op, dtype, args, detail)
+            return Expr(op, dtype, args)
         with np.errstate(all="ignore"):
-            return constant(_FOLDS[op](*(arg.detail for arg in args)), dtype)
+            values = [arg.value for arg in args if isinstance(arg, Constant)]
+            return constant(_FOLDS[op](*values), dtype)
     if op in _COMMUTATIVE and args[0].number > args[1].number:
         args = args[::-1]
     # The newest operand remembers the operation, so no table outlives the program.
-    key = (op, dtype, detail, args)
+    key = (op, dtype, args)
     found = newest.users.get(key)
     if found is None:
-        found = newest.users[key] = Expr(op, dtype, args, detail)
+        found = newest.users[key] = Expr(op, dtype, args)
     return found
 
 
-def _logical(op: str, a: Expr, b: Expr, neutral: bool) -> Expr:
+def _is_power_of_two(value: float) -> bool:
+    return 2**-100 < value < 2**100 and math.frexp(value)[0] == 0.5
+
+
+def _logical(op: Op, a: Expr, b: Expr, neutral: bool) -> Expr:
     if a.dtype == BOOL:
         for known, other in ((a, b), (b, a)):
-            if known.is_constant:
-                return other if known.detail == neutral else known
+            if isinstance(known, Constant):
+                return other if known.value == neutral else known
     return a if a is b else apply(op, a, b)
 
 
 def make_complex(real: Expr, imaginary: Expr) -> Expr:
     """A pair, which lowering takes apart again: no later stage sees a complex number."""
-    return Expr("complex", np.result_type(real.dtype, np.complex64), (real, imaginary))
+    return Expr(Op.COMPLEX, np.result_type(real.dtype, np.complex64), (real, imaginary))
 
 
 def parts(x: Expr) -> tuple[Expr, ...]:
-    return x.args if x.op == "complex" else (x,)
+    return x.args if x.op == Op.COMPLEX else (x,)
 
 
 def from_parts(*xs: Expr) -> Expr:
@@ -210,11 +256,11 @@ def from_parts(*xs: Expr) -> Expr:
 
 
 def equal(a: Expr, b: Operand) -> Expr:
-    return apply("eq", a, a.like(b), dtype=BOOL)
+    return apply(Op.EQ, a, a.like(b), dtype=BOOL)
 
 
 def unequal(a: Expr, b: Operand) -> Expr:
-    return apply("ne", a, a.like(b), dtype=BOOL)
+    return apply(Op.NE, a, a.like(b), dtype=BOOL)
 
 
 def is_nan(x: Expr) -> Expr:
@@ -230,14 +276,14 @@ def select(condition: Expr, yes: Operand, no: Operand) -> Expr:
     model = yes if isinstance(yes, Expr) else no
     assert isinstance(model, Expr)
     yes, no = model.like(yes), model.like(no)
-    if condition.is_constant or yes is no:
-        return yes if yes is no or condition.detail else no
-    if model.op == "complex":
+    if isinstance(condition, Constant) or yes is no:
+        return no if condition.holds(False) else yes
+    if model.op == Op.COMPLEX:
         return make_complex(*map(select, (condition, condition), yes.args, no.args))
     # Under the same condition, an inner choice is already made.
-    yes = yes.args[1] if yes.op == "select" and yes.args[0] is condition else yes
-    no = no.args[2] if no.op == "select" and no.args[0] is condition else no
-    return apply("select", condition, yes, no)
+    yes = yes.args[1] if yes.op == Op.SELECT and yes.args[0] is condition else yes
+    no = no.args[2] if no.op == Op.SELECT and no.args[0] is condition else no
+    return apply(Op.SELECT, condition, yes, no)
 
 
 def fma(a: Expr, b: Operand, c: Operand) -> Expr:
@@ -245,40 +291,44 @@ def fma(a: Expr, b: Operand, c: Operand) -> Expr:
     b, c = a.like(b), a.like(c)
     if a.dtype.kind != "f" or a.holds(1) or b.holds(1) or c.is_zero(negative=True):
         return a * b + c
-    return apply("fma", a, b, c)
+    return apply(Op.FMA, a, b, c)
 
 
 def maximum(a: Expr, b: Operand) -> Expr:
     """NaN wins, and +0 is larger than −0."""
-    return _extreme("max", a, a.like(b))
+    return _extreme(Op.MAX, a, a.like(b))
 
 
 def minimum(a: Expr, b: Operand) -> Expr:
-    return _extreme("min", a, a.like(b))
+    return _extreme(Op.MIN, a, a.like(b))
 
 
-def _extreme(op: str, a: Expr, b: Expr) -> Expr:
+def _extreme(op: Op, a: Expr, b: Expr) -> Expr:
     if a.dtype.kind != "f":
-        return (a | b if op == "max" else a & b) if a.dtype == BOOL else apply(op, a, b)
-    if op == "max" and is_magnitude(a) and is_magnitude(b):
+        return (a | b if op == Op.MAX else a & b) if a.dtype == BOOL else apply(op, a, b)
+    if op == Op.MAX and is_magnitude(a) and is_magnitude(b):
         # Magnitudes are ordered like their bits, with NaN on top.
         return as_magnitude(apply(op, bits_of(a), bits_of(b)), a.dtype)
     for bound, x in ((a, b), (b, a)):
-        if bound.is_constant and not np.isnan(bound.detail):
-            beyond = bound > x if op == "max" else bound < x
-            if bound.detail == 0 and np.signbit(bound.detail) == (op == "min"):
-                beyond = bound >= x if op == "max" else bound <= x
+        if isinstance(bound, Constant) and not np.isnan(bound.value):
+            beyond = bound > x if op == Op.MAX else bound < x
+            if bound.value == 0 and np.signbit(bound.value) == (op == Op.MIN):
+                beyond = bound >= x if op == Op.MAX else bound <= x
             return select(beyond, bound, x)
     return apply(op, a, b)
 
 
 def as_magnitude(bits: Expr, dtype: np.dtype) -> Expr:
     """The float with these bits, whose sign is known to be clear."""
-    return apply("bitcast", bits, dtype=dtype, detail="size")
+    return (
+        bitcast(bits, dtype)
+        if isinstance(bits, Constant)
+        else apply(Op.MAGNITUDE, bits, dtype=dtype)
+    )
 
 
 def is_magnitude(x: Expr) -> bool:
-    return x.op == "abs" or (x.op == "bitcast" and x.detail == "size")
+    return x.op in (Op.ABS, Op.MAGNITUDE)
 
 
 def clamp(low: Operand, x: Expr, high: Operand) -> Expr:
@@ -286,20 +336,20 @@ def clamp(low: Operand, x: Expr, high: Operand) -> Expr:
 
 
 def sqrt(x: Expr) -> Expr:
-    return apply("sqrt", x)
+    return apply(Op.SQRT, x)
 
 
 def floor(x: Expr) -> Expr:
-    return apply("floor", x)
+    return apply(Op.FLOOR, x)
 
 
 def rint(x: Expr) -> Expr:
     """The nearest integer; of two, the even one."""
-    return apply("rint", x)
+    return apply(Op.RINT, x)
 
 
 def copysign(size: Expr, sign: Expr) -> Expr:
-    return apply("copysign", size, sign)
+    return apply(Op.COPYSIGN, size, sign)
 
 
 def convert(x: Expr, dtype: np.dtype) -> Expr:
@@ -308,19 +358,19 @@ def convert(x: Expr, dtype: np.dtype) -> Expr:
         return x
     if dtype == BOOL:
         return unequal(x, 0)
-    if x.is_constant:
+    if isinstance(x, Constant):
         with np.errstate(all="ignore"):
-            return constant(x.detail.astype(dtype), dtype)
-    return apply("convert", x, dtype=dtype)
+            return constant(x.value.astype(dtype), dtype)
+    return apply(Op.CONVERT, x, dtype=dtype)
 
 
 def bitcast(x: Expr, dtype: np.dtype) -> Expr:
-    x = x.args[0] if x.op == "bitcast" else x
+    x = x.args[0] if x.op in (Op.BITCAST, Op.MAGNITUDE) else x
     if x.dtype == dtype:
         return x
-    if x.is_constant:
-        return constant(x.detail.view(dtype), dtype)
-    return apply("bitcast", x, dtype=dtype)
+    if isinstance(x, Constant):
+        return constant(x.value.view(dtype), dtype)
+    return apply(Op.BITCAST, x, dtype=dtype)
 
 
 def bits_of(x: Expr) -> Expr:
@@ -330,6 +380,7 @@ def bits_of(x: Expr) -> Expr:
 
 def rarely(condition: Expr, function: Callable[[Expr], Expr], x: Expr, otherwise: Expr) -> Expr:
     """`function(x)` where `condition` holds. It is kept out of line, and skipped if possible."""
-    if condition.is_constant:
-        return function(x) if condition.detail else otherwise
-    return apply("rarely", condition, x, otherwise, detail=function)
+    if isinstance(condition, Constant):
+        return function(x) if condition.value else otherwise
+    args = (condition, x, otherwise)
+    return condition.users.setdefault((function, args), Rarely(function, args))

@@ -12,7 +12,7 @@ from dataclasses import field
 import numpy as np
 
 from jaxopt_lectures.compiler.ir.indices import Index, base_and_offset
-from jaxopt_lectures.compiler.ir.scalars import Expr, constant
+from jaxopt_lectures.compiler.ir.scalars import INT64, Constant, Expr, Op, constant
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -49,13 +49,42 @@ class Buffer:
             return constant(self.table[offset], self.dtype)
         key = (base, offset, self.ready)
         if key not in self._loads:
-            found = Expr("load", self.dtype, () if base is None else (base,), (self, offset))
-            found.ready = max(found.ready, self.ready)
-            self._loads[key] = found
+            self._loads[key] = Load(self, base, offset)
         return self._loads[key]
 
     def forget_loads(self) -> None:
         self._loads.clear()
+
+
+class Load(Expr):
+    """buffer[base + offset], where the base is its operand, if it has one."""
+
+    __slots__ = ("buffer", "offset")
+
+    def __init__(self, buffer: Buffer, base: Expr | None, offset: int) -> None:
+        super().__init__(Op.LOAD, buffer.dtype, () if base is None else (base,))
+        self.buffer, self.offset, self.ready = buffer, offset, max(self.ready, buffer.ready)
+
+
+class Counter(Expr):
+    """Runs from zero to just below its `extent`."""
+
+    __slots__ = ("extent",)
+
+    def __init__(self, extent: int) -> None:
+        super().__init__(Op.COUNTER, INT64)
+        self.extent = extent
+
+
+class Accumulator(Expr):
+    """The running result of a reduction."""
+
+    __slots__ = ("start",)
+
+    def __init__(self, start: Expr) -> None:
+        assert isinstance(start, Constant)
+        super().__init__(Op.ACCUMULATOR, start.dtype)
+        self.start = start.value
 
 
 def table_of(values: np.ndarray) -> Buffer:
@@ -70,8 +99,8 @@ class Write:
 
     Attributes:
         combine: The operation that merges the value with what is there, as in a scatter.
-        accumulator: In a reduction, the running result. It starts as the constant in its `detail`,
-            becomes `value` in each iteration, and is written when the reduced loops end.
+        accumulator: In a reduction, the running result. It becomes `value` in each iteration, and
+            is written when the reduced loops end.
         is_sum: Whether that reduction adds floats, and so must be taken in blocks.
     """
 
@@ -80,8 +109,8 @@ class Write:
     offset: int
     value: Expr
     masked: bool = False
-    combine: str | None = None
-    accumulator: Expr | None = None
+    combine: Op | None = None
+    accumulator: Accumulator | None = None
     is_sum: bool = False
 
     @property
@@ -94,13 +123,13 @@ class Nest:
     """Perfectly nested counted loops, maybe none, around writes. An iteration reads, then writes.
 
     Attributes:
-        counters: One for each loop, outermost first, with the loop's extent as its `detail`.
+        counters: One for each loop, outermost first.
         kept: How many loops lie outside the reductions, if there are any.
         is_ordered: Whether an iteration may write where another does.
     """
 
     time: float
-    counters: tuple[Expr, ...]
+    counters: tuple[Counter, ...]
     writes: list[Write] = field(default_factory=list)
     kept: int | None = None
     is_ordered: bool = False

@@ -1,261 +1,254 @@
 """Calls, branches and loops.
 
-Lanes that have left a loop go on computing, and their results are never read. So what a loop
-carries needs no mask: it is copied out once, when a lane leaves.
+Once an error check has failed, loops end, and the function that holds it gives NaN. A solver then
+rejects that point as it would any other at which the function is not defined.
 """
 
-import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
-from jax import lax
-from jax.extend.core import Literal, jaxpr_as_fun
+from jax.interpreters import partial_eval
 
-from jaxopt_lectures.compiler.ir.indices import Index, Position, flatten, index_of
-from jaxopt_lectures.compiler.ir.scalars import (
-    BOOL,
-    INT32,
-    INT64,
-    Expr,
-    Unsupported,
-    constant,
-    equal,
-)
-from jaxopt_lectures.compiler.ir.statements import Buffer, Region
-from jaxopt_lectures.compiler.lowering.builder import Array, Builder
-from jaxopt_lectures.compiler.lowering.interpreter import (
-    RULES,
+from jaxopt_lectures.compiler.functions.arithmetic import cast
+from jaxopt_lectures.compiler.ir.arrays import (
+    NOTHING,
     ArrayType,
-    constant_array,
-    evaluate,
-    evaluate_function,
-    rule,
-    type_of,
+    Block,
+    Map,
+    Node,
+    Parameter,
+    Reduce,
+    Scan,
+    Slice,
+    Switch,
+    While,
 )
-from jaxopt_lectures.compiler.lowering.views import view
+from jaxopt_lectures.compiler.ir.scalars import BOOL, INT64, Expr, Op, equal, select
+from jaxopt_lectures.compiler.lowering.graph import fill_of
+from jaxopt_lectures.compiler.lowering.interpreter import Lowering
+from jaxopt_lectures.compiler.lowering.rules import refuse_unless, rule
+from jaxopt_lectures.tracing.checks import CHECKED, only_raises
 from jaxopt_lectures.tracing.quirks import open_jaxpr, scan_counts
 from jaxopt_lectures.tracing.rewriting import runs_at_most_once, while_operands
 
-_MOST_UNROLLED = 160  # Equations in all the iterations of a scan that is written out.
+_OF_JIT = """compiler_options_kvs ctx_mesh donated_invars in_layouts in_shardings inline keep_unused
+    out_layouts out_shardings"""
+_OF_DERIVATIVES = "jvp_jaxpr_fun bwd fwd_jaxpr_thunk out_trees num_consts symbolic_zeros"
+_FLAG, _ROW = ArrayType((), BOOL), ArrayType((), INT64)
 
-Arrays = Sequence[Array]
-
-
-class Variables:
-    """Arrays that are assigned more than once."""
-
-    def __init__(self, b: Builder, kinds: Sequence[Any], **facts: Any) -> None:
-        self._builder, self._kinds = b, kinds
-        self.buffers = [b.buffer(math.prod(kind.shape), kind.dtype, **facts) for kind in kinds]
-
-    def read(self) -> list[Array]:
-        pairs = zip(self.buffers, self._kinds, strict=True)
-        return [self._builder.in_buffer(buffer, kind.shape, kind.dtype) for buffer, kind in pairs]
-
-    def assign(self, arrays: Arrays, masked: bool = False) -> None:
-        self._builder.assign(self.buffers, arrays, masked)
-
-    def set_results(self, arrays: Sequence[Array | None], masked: bool = True) -> None:
-        """Assign those that are not None, none of which reads these variables."""
-        for buffer, array in zip(self.buffers, arrays, strict=True):
-            if array is not None:
-                self._builder.write(buffer, array, masked=masked)
-
-    def start_results(self, arrays: Sequence[Array | None]) -> None:
-        """Give small ones a value in any case, or they would keep a register until the next use."""
-        b = self._builder
-        for buffer, kind, array in zip(self.buffers, self._kinds, arrays, strict=True):
-            if array is not None:
-                b.copy(buffer, array)
-            elif not b.looped(kind.shape):
-                b.write(buffer, b.filled(kind.shape, constant(0, kind.dtype)))
+Nodes = Sequence[Node]
 
 
-def _call(key: str) -> Callable[..., list[Array]]:
-    return lambda b, out, *xs, **parameters: evaluate(b, parameters[key], xs)
+@rule("jit", ignores=_OF_JIT, is_call=True)
+def _jit(g: Lowering, out: Any, *xs: Node, jaxpr: Any, name: str) -> Nodes:
+    if name != CHECKED:
+        return g.evaluate(jaxpr, xs)
+    # A check on a value that nothing reads never fails in JAX.
+    inner, constants = open_jaxpr(jaxpr)
+    inner = partial_eval.dce_jaxpr(inner, [True] * len(out), instantiate=True)[0]
+    outer, g.failed = g.failed, g.flag(False)
+    try:
+        found = g.evaluate(type(jaxpr)(inner, constants) if constants else inner, xs)
+        if fill_of(g.failed) is not None and not fill_of(g.failed):
+            return found
+        return [g.map(_spoiled, g.failed, y) if y.dtype.kind in "fc" else y for y in found]
+    finally:
+        g.failed = outer
 
 
-RULES.update(dict.fromkeys(["jit", "remat2", "checkpoint"], _call("jaxpr")))
-RULES.update(dict.fromkeys(["closed_call", "custom_jvp_call"], _call("call_jaxpr")))
-RULES.update(custom_vjp_call=_call("call_jaxpr"), custom_vmap_call=_call("call"))
+def _spoiled(failed: Expr, y: Expr) -> Expr:
+    return select(failed, math.nan, y)
 
 
-@rule("custom_linear_solve")
-def _linear_solve(b: Builder, out: Any, *xs: Array, const_lengths: Any, jaxprs: Any) -> Arrays:
+@rule("remat2 checkpoint", ignores="differentiated policy prevent_cse", is_call=True)
+def _remat(g: Lowering, out: Any, *xs: Node, jaxpr: Any) -> Nodes:
+    return g.evaluate(jaxpr, xs)
+
+
+@rule("closed_call custom_jvp_call custom_vjp_call", ignores=_OF_DERIVATIVES, is_call=True)
+def _call(g: Lowering, out: Any, *xs: Node, call_jaxpr: Any) -> Nodes:
+    return g.evaluate(call_jaxpr, xs)
+
+
+@rule("custom_vmap_call", ignores="rule in_tree out_tree", is_call=True)
+def _custom_vmap(g: Lowering, out: Any, *xs: Node, call: Any) -> Nodes:
+    return g.evaluate(call, xs)
+
+
+@rule("custom_linear_solve", is_call=True)
+def _linear_solve(g: Lowering, out: Any, *xs: Node, const_lengths: Any, jaxprs: Any) -> Nodes:
     first = const_lengths.matvec + const_lengths.vecmat
     arguments = (*xs[first : first + const_lengths.solve], *xs[sum(const_lengths) :])
-    return evaluate(b, jaxprs.solve, arguments)
+    return g.evaluate(jaxprs.solve, arguments)
 
 
 @rule("platform_index")
-def _platform_index(b: Builder, out: ArrayType, *, platforms: Any) -> Array:
-    """A kernel takes the branch for any platform, or else the one for a CPU."""
-    general = [k for k, names in enumerate(platforms) if names is None]
-    if not (found := general or [k for k, names in enumerate(platforms) if "cpu" in names]):
-        raise Unsupported("it uses `platform_dependent` with no default")
-    return b.filled((), constant(found[0], INT32))
+def _platform_index(g: Lowering, out: ArrayType, *, platforms: Any) -> Node:
+    found = [k for k, names in enumerate(platforms) if names is None or g.platform in names]
+    refuse_unless(found, f"`platform_dependent` with no branch for {g.platform}")
+    return g.filled(out, found[0])
 
 
-@rule("cond")
-def _cond(
-    b: Builder, out: Any, which: Array, *xs: Array, branches: Any, branches_platforms: Any = None
-) -> Arrays:
-    index, last = which.item(), len(branches) - 1
-    if index.op == "convert" and index.args[0].dtype.kind == "b" and last == 1:
-        conditions = [~index.args[0], index.args[0]]
-    else:
-        middle = [equal(index, k) for k in range(1, last)]
-        conditions = [index <= 0, *middle, index >= last] if last else [index.like(0) <= 0]
-    return _choose(b, out, xs, list(zip(conditions, branches, strict=True)))
+def _block(
+    g: Lowering, kinds: Sequence[ArrayType], body: Callable[[Nodes], Nodes]
+) -> tuple[Block, Node | None]:
+    """A block with `body`'s results, and whether a check in it has failed, if it has any."""
+    outer, g.failed = g.failed, g.failed and g.flag(False)
+    try:
+        with g.inside(kinds) as block:
+            block.results = list(body(list(block.parameters)))
+        return block, None if g.failed is g.flag(False) else g.failed
+    finally:
+        g.failed = outer
 
 
-def _choose(
-    b: Builder,
-    kinds: Sequence[ArrayType],
-    xs: Arrays,
-    cases: list[tuple[Expr, Any]],
-    defaults: Sequence[Array | None] = (),
-) -> Arrays:
-    """The outputs of the jaxpr whose condition holds, or else the `defaults`."""
-    for condition, jaxpr in cases:
-        if condition.holds(True):
-            return evaluate(b, jaxpr, xs)
-    # What a branch only passes on is stored beforehand, so that the others can update it in place.
-    passed = [_passed_on(b, jaxpr, xs) for _, jaxpr in cases]
-    defaults = defaults or [next(filter(None, one), None) for one in zip(*passed, strict=True)]
-    xs = [b.reusable(x) if x in defaults else x for x in xs]
-    results = Variables(b, kinds)
-    results.start_results(defaults)
-    for (condition, jaxpr), own in zip(cases, passed, strict=True):
-        is_done = [x is not None and x is d for x, d in zip(own, defaults, strict=True)]
-        if not all(is_done):
-            with b.branch(condition):
-                found = evaluate(b, jaxpr, xs)
-                results.set_results([None if d else x for x, d in zip(found, is_done, strict=True)])
-    return results.read()
+def _fail_if(g: Lowering, condition: Node) -> None:
+    assert g.failed is not None
+    g.failed = condition if g.failed is g.flag(False) else g.map(operator.or_, g.failed, condition)
 
 
-def _passed_on(b: Builder, closed: Any, xs: Arrays) -> list[Array | None]:
-    """For each output, the operand or the constant that it is, if any."""
-    jaxpr = open_jaxpr(closed)[0]
-    operands = dict(zip(jaxpr.invars, xs, strict=True))
-    return [
-        constant_array(b, var.val, type_of(var)) if isinstance(var, Literal) else operands.get(var)
-        for var in jaxpr.outvars
-    ]
+@rule("cond", ignores="branches_platforms", is_call=True)
+def _cond(g: Lowering, out: Any, which: Node, *xs: Node, branches: Any) -> Nodes:
+    if (known := fill_of(which)) is not None and not any(map(only_raises, branches)):
+        return g.evaluate(branches[min(max(known, 0), len(branches) - 1)], xs)
+    is_cast = isinstance(which, Map) and getattr(which.function, "func", None) is cast
+    if is_cast and which.operands[0].dtype == BOOL and len(branches) == 2:
+        which = which.operands[0]
+    if g.failed is not None and list(map(only_raises, branches)) == [False, True]:
+        _fail_if(g, g.map(_is_set, which))
+        return g.evaluate(branches[0], xs)
+    if len(branches) == 1:
+        return g.evaluate(branches[0], xs)
+    return _choose(g, out, which, [lambda _, own=own: g.evaluate(own, xs) for own in branches])  # type: ignore[misc]
 
 
-def is_stopped() -> Expr:
-    """Whether the caller has given up, as after Ctrl-C."""
-    return Expr("is_stopped", BOOL)
+def _is_set(index: Expr) -> Expr:
+    return ~equal(index, 0)
+
+
+def _choose(g: Lowering, out: Any, which: Node, cases: Sequence[Callable[[Nodes], Nodes]]) -> Nodes:
+    blocks, flags = zip(*(_block(g, (), case) for case in cases), strict=True)
+    for block, flag in zip(blocks, flags, strict=True) if any(flags) else ():
+        block.results.append(flag or g.flag(False))
+    found = g.add_compound(Switch(NOTHING, (which,), [*out, *[_FLAG] * any(flags)], list(blocks)))
+    if any(flags):
+        _fail_if(g, found.pop())
+    return found
+
+
+def _carry_failure(g: Lowering, body: Block, flag: Node, place: int) -> None:
+    """Let a loop's `body` carry whether a check has failed, in this iteration or before."""
+    before = Parameter(_FLAG, ())
+    body.nodes.append(Map(_FLAG, (before, flag), operator.or_))
+    body.parameters.insert(place, before)
+    body.results.insert(place, body.nodes[-1])
+
+
+def _unless(holds: Expr, failed: Expr) -> Expr:
+    return holds & ~failed
 
 
 def _repeat(
-    b: Builder, start: Arrays, goes_on: Callable[[Arrays], Expr], step: Callable[[Arrays], Arrays]
-) -> Arrays:
-    body = Region()
-    carried, results = Variables(b, start, scope=body), Variables(b, start)
-    carried.assign(start)
-    results.start_results([None] * len(start))
-    with b.loop(body):
-        values = carried.read()
-        with b.branch(~goes_on(values), exits=True):
-            results.set_results(values)
-        carried.assign(step(values))
-    return results.read()
+    g: Lowering, start: Nodes, goes_on: Callable[[Nodes], Node], step: Callable[[Nodes], Nodes]
+) -> Nodes:
+    kinds = [x.type for x in start]
+    body, flag = _block(g, kinds, step)
+    so_far = None if g.is_own_code or g.failed is g.flag(False) else g.failed
+
+    def test(values: Nodes) -> Nodes:
+        holds, failed = goes_on(values[: len(kinds)]), values[-1] if flag else so_far
+        return [g.map(_unless, holds, failed) if failed else holds]
+
+    outer, g.failed = g.failed, None  # A check within the test is left to XLA.
+    tested = _block(g, [*kinds, *[_FLAG] * bool(flag)], test)[0]
+    g.failed = outer
+    if flag and outer:
+        _carry_failure(g, body, flag, len(kinds))
+        start = [*start, outer]
+    types = [x.type for x in start]
+    found = g.add_compound(While(NOTHING, tuple(start), types, tested, body, g.is_own_code))
+    if flag:
+        g.failed = found.pop()
+    return found
 
 
-@rule("while")
+@rule("while", is_call=True)
 def _while(
-    b: Builder,
+    g: Lowering,
     out: Any,
-    *xs: Array,
+    *xs: Node,
     cond_jaxpr: Any,
     body_jaxpr: Any,
     cond_nconsts: int,
     body_nconsts: int,
-) -> Arrays:
+) -> Nodes:
+    for_test, for_body, start = while_operands(xs, cond_nconsts, body_nconsts)
+
+    def test(values: Nodes) -> Node:
+        return g.evaluate(cond_jaxpr, [*for_test, *values])[0]
+
+    def step(values: Nodes) -> Nodes:
+        return g.evaluate(body_jaxpr, [*for_body, *values])
+
     if cond_jaxpr.out_avals[0].shape:
-        loop = functools.partial(_while_any, cond_jaxpr, body_jaxpr, cond_nconsts, body_nconsts)
-        return evaluate_function(b, loop, xs)
-    for_test, for_body, start = while_operands(xs, cond_nconsts, body_nconsts)
+        return _while_any(g, start, test, step)
     if runs_at_most_once(cond_jaxpr, body_jaxpr, cond_nconsts):
-        start = list(map(b.reusable, start))
-        runs = evaluate(b, cond_jaxpr, for_test + start)[0].item()
-        return _choose(b, out, for_body + start, [(runs, body_jaxpr)], start)
-    for_test, for_body = list(map(b.reusable, for_test)), list(map(b.reusable, for_body))
-
-    def goes_on(values: Arrays) -> Expr:
-        """The results of a run that was stopped are never read."""
-        return evaluate(b, cond_jaxpr, [*for_test, *values])[0].item() & ~is_stopped()
-
-    return _repeat(b, start, goes_on, lambda values: evaluate(b, body_jaxpr, [*for_body, *values]))
+        return _choose(g, out, test(start), [lambda _: start, lambda _: step(start)])
+    return _repeat(g, start, test, step)
 
 
-def _while_any(test: Any, body: Any, cond_nconsts: int, body_nconsts: int, *xs: Any) -> Any:
+def _while_any(
+    g: Lowering, start: Nodes, test: Callable[[Nodes], Node], step: Callable[[Nodes], Nodes]
+) -> Nodes:
     """Under `vmap` each entry has a predicate, and keeps its values once that is false."""
-    for_test, for_body, start = while_operands(xs, cond_nconsts, body_nconsts)
 
-    def tested(values: list[Any]) -> Any:
-        return jaxpr_as_fun(test)(*for_test, *values)[0], values
+    def in_any(carry: Nodes) -> Node:
+        flags, axes = carry[0], tuple(range(len(carry[0].shape)))
+        return g.add(Reduce(_FLAG, (flags,), Op.OR, flags.shape, (axes,)))
 
-    def step(carry: Any) -> Any:
-        goes_on, values = carry
-        pairs = zip(jaxpr_as_fun(body)(*for_body, *values), values, strict=True)
-        return tested([jnp.where(goes_on.T, new.T, old.T).T for new, old in pairs])
+    def masked_step(carry: Nodes) -> Nodes:
+        flags, *old = carry
+        pairs = zip(step(old), old, strict=True)
+        new = [g.map(select, g.broadcast(flags, y.shape), y, x) for y, x in pairs]
+        return [test(new), *new]
 
-    return lax.while_loop(lambda carry: jnp.any(carry[0]), step, tested(start))[1]
+    first = test(start)
+    return _repeat(g, [first, *start], in_any, masked_step)[1:] if first.size else start
 
 
-@rule("scan")
+@rule("scan", ignores="unroll ft_out", is_call=True)
 def _scan(
-    b: Builder,
+    g: Lowering,
     out: list[ArrayType],
-    *xs: Array,
+    *xs: Node,
     jaxpr: Any,
     length: int,
     reverse: bool,
     num_consts: int = 0,
     num_carry: int = 0,
     ft_in: Any = None,
-    ft_out: Any = None,
-) -> Arrays:
-    if len(open_jaxpr(jaxpr)[0].outvars) != len(out):
-        raise Unsupported("it uses the primitive `scan` with outputs that its body lacks")
+) -> Nodes:
+    refuse_unless(len(jaxpr.out_avals) == len(out), "`scan` with outputs that its body lacks")
     num_consts, num_carry = scan_counts(num_consts, num_carry, ft_in)
-    for_body, start, tables = while_operands(xs, num_consts, num_carry)
-    shared, tables = list(map(b.reusable, for_body)), list(map(b.reusable, tables))
-    is_unrolled = length * len(open_jaxpr(jaxpr)[0].eqns) <= _MOST_UNROLLED and not any(
-        map(b.looped, [x.shape for x in xs] + [kind.shape for kind in out])
-    )
-    if not is_unrolled:  # Stored once, and not in every iteration.
-        tables = [x if x.entries is None else b.stored(x) for x in tables]
-    stacked = Variables(b, out[num_carry:])
+    shared, start, tables = while_operands(xs, num_consts, num_carry)
+    if not length:
+        return [*start, *(g.filled(kind, 0) for kind in out[num_carry:])]
 
-    def iterate(done: Index, values: Arrays) -> Arrays:
-        row = done * -1 + (length - 1) if reverse else done
-        rows = [view(b, x, x.shape[1:], lambda position: (row, *position)) for x in tables]
-        found = evaluate(b, jaxpr, [*shared, *values, *rows])
-        for buffer, y in zip(stacked.buffers, found[num_carry:], strict=True):
-            _write_row(b, buffer, row, y)
-        return found[:num_carry]
+    def row_of(table: Node, row: Node) -> Node:
+        corner = row, *[g.filled(_ROW, 0)] * (len(table.shape) - 1)
+        kind = ArrayType((1, *table.shape[1:]), table.dtype)
+        return g.reshaped(g.add(Slice(kind, (table, *corner), is_inside=True)), table.shape[1:])
 
-    def step(values: Arrays) -> Arrays:
-        done = values[0].item()
-        return [b.filled((), done + 1), *iterate(index_of(done), values[1:])]
+    def step(values: Nodes) -> Nodes:
+        return g.evaluate(jaxpr, [*shared, *values[:-1], *(row_of(x, values[-1]) for x in tables)])
 
-    if is_unrolled or length == 0:
-        end = functools.reduce(lambda values, k: iterate(k, values), range(length), start)
-    else:
-        zero = b.filled((), constant(0, INT64))
-        end = _repeat(b, [zero, *start], lambda values: values[0].item() < length, step)[1:]
-    return [*end, *stacked.read()]
-
-
-def _write_row(b: Builder, table: Buffer, row: Index, values: Array) -> None:
-    def address(position: Position) -> Index:
-        return row * values.size + flatten(position, values.shape)
-
-    b.write(table, values, address)
+    body, flag = _block(g, [*(x.type for x in start), _ROW], step)
+    if flag:
+        _carry_failure(g, body, flag, num_carry)
+        start, out = [*start, g.failed], [*out[:num_carry], _FLAG, *out[num_carry:]]
+    found = g.add_compound(Scan(NOTHING, tuple(start), list(out), body, int(length), reverse))
+    if flag:
+        g.failed = found.pop(num_carry)
+    return found

@@ -1,166 +1,220 @@
-"""Walks a jaxpr, and calls each primitive's rule. What has no rule is refused, never guessed."""
+"""Walks a jaxpr, and calls each primitive's rule. What has no rule is marked, never guessed."""
 
 import collections
 import dataclasses
 import functools
-import inspect
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxopt_lectures.compiler.ir.scalars import Unsupported, constant
-from jaxopt_lectures.compiler.ir.statements import table_of
-from jaxopt_lectures.compiler.lowering.builder import Array, Builder
+from jaxopt_lectures.compiler.functions.threefry import PAIR
+from jaxopt_lectures.compiler.ir.arrays import NOTHING, ArrayType, Foreign, Node, Table
+from jaxopt_lectures.compiler.ir.scalars import Unsupported
+from jaxopt_lectures.compiler.ir.verifier import Malformed
+from jaxopt_lectures.compiler.lowering.graph import GraphBuilder
+from jaxopt_lectures.compiler.lowering.rules import RULES, rule
+from jaxopt_lectures.tracing.lines import users_line
 from jaxopt_lectures.tracing.quirks import open_jaxpr
 
-F = TypeVar("F", bound=Callable[..., Any])
+OPAQUE = np.dtype("V")  # Stands for any dtype that kernels lack.
 
-# A rule takes the builder, the type of its result (a list if there may be several), its operands,
-# and its parameters as keywords.
-RULES: dict[str, Callable[..., Any]] = {}
-
-# Parameters that are hints, or that the result's type repeats.
-_HINTS = """accuracy precision preferred_element_type out_dtype new_dtype dtype index_dtype
-    weak_type sharding out_sharding shape new_sizes unroll indices_are_sorted unique_indices"""
-_IGNORED = frozenset(_HINTS.split())
 _DTYPES = """bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float32 float64
     complex64 complex128"""
-_LARGEST_CONSTANT = 2**20  # Bytes. A constant is written out in the kernel's text.
-_MOST_COST = 48  # Of an array that is not stored: bounds the depth of Python's recursion.
+_KEY = "key<fry>"
+_LARGEST_CONSTANT = 2**22  # Bytes. A constant is written out in the kernel's text.
 
 
-def rule(*names: str) -> Callable[[F], F]:
-    def register(function: F) -> F:
-        RULES.update(dict.fromkeys(names, function))
+@functools.cache
+def _dtype(dtype: Any) -> np.dtype:
+    return (
+        PAIR if str(dtype) == _KEY else np.dtype(dtype) if str(dtype) in _DTYPES.split() else OPAQUE
+    )
+
+
+def type_of(aval: Any) -> ArrayType:
+    shape = getattr(aval, "shape", None)
+    if shape is None or not all(isinstance(length, int | np.integer) for length in shape):
+        return ArrayType((), OPAQUE)
+    return ArrayType(tuple(map(int, shape)), _dtype(aval.dtype))
+
+
+def as_numbers(value: Any, dtype: np.dtype) -> np.ndarray:
+    """In NumPy, with each random key as one number."""
+    if str(getattr(value, "dtype", None)) != _KEY:
+        return np.asarray(value, dtype)
+    with jax.ensure_compile_time_eval():
+        return np.ascontiguousarray(jax.random.key_data(value)).view(PAIR)[..., 0]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Origin:
+    """How XLA could compute a node before the kernel starts: as the output at this `place` of
+    an `equation` of `sources`. Without an equation, it is that input; or its one source."""
+
+    equation: JaxprEqn | None
+    sources: tuple[Any, ...]
+    place: int
+
+
+class Lowering(GraphBuilder):
+    """A graph that is being made from a jaxpr.
+
+    Attributes:
+        path: The equation at hand, after the calls and loops around it.
+        origins: For each node that does not change in a loop, and its dtype in JAX.
+        is_own_code: Whether a decomposition is being lowered.
+    """
+
+    def __init__(self, platform: str) -> None:
+        super().__init__()
+        self.platform = platform
+        self.path: list[JaxprEqn] = []
+        self.origins: dict[tuple[Node, Any], Origin] = {}
+        self.is_own_code = False
+        self._traces: dict[Hashable, Any] = {}
+
+    def constant(self, value: Any, kind: ArrayType) -> Node:
+        if kind.dtype == OPAQUE:
+            return Table(kind, (), np.zeros((), OPAQUE))
+        if isinstance(value, jax.core.Tracer):
+            raise Unsupported("an inner function closes over a traced value")
+        values = as_numbers(value, kind.dtype)
+        if values.nbytes > _LARGEST_CONSTANT:
+            raise Unsupported(
+                f"a jitted function inside it closes over an array of {values.size:,} entries, "
+                "which should be passed as an argument"
+            )
+        return Table(kind, (), values) if values.ndim else self.filled(kind, values)
+
+    def evaluate(self, closed: Any, arguments: Sequence[Node]) -> list[Node]:
+        jaxpr, constants = open_jaxpr(closed)
+        equations, uses = _live_equations(jaxpr)
+        values: dict[Any, Node] = {}
+
+        def read(atom: Any) -> Node:
+            is_literal = isinstance(atom, Literal)
+            return self._given(atom.val, atom.aval) if is_literal else values[atom]
+
+        def bind(names: Iterable[Any], nodes: Iterable[Node]) -> None:
+            for var, x in zip(names, nodes, strict=True):
+                if x.type != type_of(var.aval):
+                    raise Malformed(f"a rule gave {x.type} for {var.aval}")
+                values[var] = self._rounded(x, var.aval) if uses[var] > 1 else x
+
+        for var, value in zip(jaxpr.constvars, constants, strict=True):
+            if var in uses:
+                values[var] = self._given(value, var.aval)
+        bind(jaxpr.invars, arguments)
+        for eqn in equations:
+            bind(eqn.outvars, self._equation(eqn, list(map(read, eqn.invars))))
+        return list(map(read, jaxpr.outvars))
+
+    def _given(self, value: Any, aval: Any) -> Node:
+        node = self.constant(value, type_of(aval))
+        self.origins.setdefault((node, aval.dtype), Origin(None, (value,), 0))
+        return node
+
+    def _rounded(self, x: Node, aval: Any) -> Node:
+        """A product that is read twice is fused with no sum."""
+        if (found := self.rounded(x)) is not x and (
+            origin := self.origins.get((x, aval.dtype))
+        ) is not None:
+            self.origins.setdefault((found, aval.dtype), origin)
+        return found
+
+    def _equation(self, eqn: JaxprEqn, xs: list[Node]) -> list[Node]:
+        kinds = [type_of(var.aval) for var in eqn.outvars]
+        self.path.append(eqn)
+        try:
+            found = self._by_rule(eqn, kinds, xs)
+        except Unsupported as reason:
+            line = users_line(self.path)
+            found = self.add_compound(Foreign(NOTHING, tuple(xs), kinds, eqn, str(reason), line))
+        finally:
+            self.path.pop()
+        if not (self.is_own_code or eqn.effects or "callback" in eqn.primitive.name):
+            self._note_origins(eqn, xs, found)
+        return found
+
+    def _by_rule(self, eqn: JaxprEqn, kinds: list[ArrayType], xs: list[Node]) -> list[Node]:
+        name = eqn.primitive.name
+        if "callback" in name or "debug" in name:
+            raise Unsupported("it calls back into Python")
+        if name not in RULES:
+            raise Unsupported(f"it uses the operation `{name}`, which kernels lack")
+        own = RULES[name]
+        for var in () if own.is_call else (*eqn.invars, *eqn.outvars):
+            if type_of(var.aval).dtype == OPAQUE:
+                raise Unsupported(f"it computes with {getattr(var.aval, 'dtype', var.aval)}")
+        if not eqn.effects and all(0 in kind.shape for kind in kinds):
+            return [self.filled(kind, 0) for kind in kinds]
+        is_list = eqn.primitive.multiple_results
+        found = own.function(
+            self, kinds if is_list else kinds[0], *xs, **own.keywords(name, eqn.params)
+        )
+        return found if is_list else [found]
+
+    def _note_origins(self, eqn: JaxprEqn, xs: list[Node], found: list[Node]) -> None:
+        sources = []
+        for x, var in zip(xs, eqn.invars, strict=True):
+            if (source := self.origins.get((x, getattr(var.aval, "dtype", None)))) is None:
+                return
+            sources.append(source)
+        for k, (y, var) in enumerate(zip(found, eqn.outvars, strict=True)):
+            key = y, getattr(var.aval, "dtype", None)
+            self.origins.setdefault(key, Origin(eqn, tuple(sources), k))
+
+    def decomposed(
+        self, function: Callable[..., Any], out: Any, xs: Sequence[Node], **parameters: Any
+    ) -> Any:
+        """`function`, which is written in JAX and always ends, with results of the types `out`."""
+        kinds = out if isinstance(out, list) else [out]
+        key = function, tuple(kinds), *parameters.items()
+
+        def typed(*operands: jax.Array) -> list[jax.Array]:
+            found = jax.tree.leaves(function(*operands, **parameters))
+            return [y.astype(kind.dtype) for y, kind in zip(found, kinds, strict=True)]
+
+        def lower() -> list[Node]:
+            if (signature := (key, *(x.type for x in xs))) not in self._traces:
+                with jax.enable_x64(True), jax.default_matmul_precision(None):
+                    shapes = [jax.ShapeDtypeStruct(*x.type) for x in xs]
+                    self._traces[signature] = jax.make_jaxpr(typed)(*shapes)
+            outer, self.is_own_code = self.is_own_code, True
+            try:
+                return self.evaluate(self._traces[signature], xs)
+            finally:
+                self.is_own_code = outer
+
+        found = self.once((key, *xs), lower)
+        return found if isinstance(out, list) else found[0]
+
+
+def decomposition(names: str, ignores: str = "") -> Callable[[Any], Any]:
+    """Register a function in JAX of the operands, and of the parameters as keywords."""
+
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        def lower(g: Lowering, out: Any, *xs: Node, **parameters: Any) -> Any:
+            return g.decomposed(function, out, xs, **parameters)
+
+        rule(names, ignores, like=function)(lower)
         return function
 
     return register
 
 
-@functools.cache
-def checked_dtype(dtype: Any) -> np.dtype:
-    if str(dtype) not in _DTYPES.split():
-        raise Unsupported(f"it computes with the dtype {dtype}")
-    return np.dtype(dtype)
+def _live_equations(jaxpr: Any) -> tuple[list[JaxprEqn], collections.Counter[Any]]:
+    """Those that matter to its outputs, and how often they and the outputs read each variable."""
+    uses, equations = collections.Counter(_variables(jaxpr.outvars)), []
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.effects or any(var in uses for var in eqn.outvars):
+            uses.update(_variables(eqn.invars))
+            equations.append(eqn)
+    return equations[::-1], uses
 
 
-@dataclasses.dataclass(frozen=True)
-class ArrayType:
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-
-def type_of(var: Any) -> ArrayType:
-    shape = getattr(var.aval, "shape", None)
-    if shape is None or not all(isinstance(length, int | np.integer) for length in shape):
-        raise Unsupported(f"it computes with {var.aval}, which is no array of a fixed shape")
-    return ArrayType(tuple(map(int, shape)), checked_dtype(var.aval.dtype))
-
-
-def constant_array(b: Builder, value: Any, kind: ArrayType) -> Array:
-    try:
-        values = np.asarray(value, kind.dtype)
-    except TypeError:
-        raise Unsupported("an inner function closes over a traced value") from None
-    if not values.ndim:
-        return b.filled((), constant(values, kind.dtype))
-    if values.nbytes > _LARGEST_CONSTANT:
-        raise Unsupported(
-            f"a jitted function inside it closes over an array of {values.size:,} entries, which "
-            "should be passed as an argument"
-        )
-    return b.in_buffer(table_of(values), kind.shape, kind.dtype)
-
-
-class Frame:
-    """The values of one jaxpr's variables.
-
-    Attributes:
-        equations: Those that matter to its outputs.
-        uses: How often they and the outputs read each variable.
-    """
-
-    def __init__(self, b: Builder, closed: Any) -> None:
-        self._builder, self._values = b, dict[Any, Array]()
-        self.jaxpr, consts = open_jaxpr(closed)
-        self.uses = collections.Counter(variables(self.jaxpr.outvars))
-        self.equations: list[JaxprEqn] = []
-        for eqn in reversed(self.jaxpr.eqns):
-            if eqn.effects or any(var in self.uses for var in eqn.outvars):
-                self.uses.update(variables(eqn.invars))
-                self.equations.append(eqn)
-        self.equations.reverse()
-        for var, value in zip(self.jaxpr.constvars, consts, strict=True):
-            if var in self.uses:
-                self._values[var] = constant_array(b, value, type_of(var))
-
-    def read(self, atoms: Iterable[Any]) -> list[Array]:
-        return [
-            constant_array(self._builder, atom.val, type_of(atom))
-            if isinstance(atom, Literal)
-            else self._values[atom]
-            for atom in atoms
-        ]
-
-    def bind(self, names: Iterable[Any], arrays: Iterable[Array]) -> None:
-        for var, array in zip(names, arrays, strict=True):
-            uses = self.uses[var]
-            if uses > 1 and array.factors is not None:
-                array = dataclasses.replace(array, factors=None)
-            if uses > 1 or (uses and array.cost > _MOST_COST):
-                array = self._builder.reusable(array)
-            self._values[var] = array
-
-    def run(self, equations: Iterable[JaxprEqn]) -> None:
-        for eqn in equations:
-            function, parameters = _rule_for(eqn)
-            kinds, is_list = list(map(type_of, eqn.outvars)), eqn.primitive.multiple_results
-            if all(0 in kind.shape for kind in kinds):
-                found = [self._builder.listed(kind.shape, kind.dtype, []) for kind in kinds]
-            elif is_list:
-                found = function(self._builder, kinds, *self.read(eqn.invars), **parameters)
-            else:
-                found = [function(self._builder, kinds[0], *self.read(eqn.invars), **parameters)]
-            self.bind(eqn.outvars, found)
-
-
-def variables(atoms: Iterable[Any]) -> list[Any]:
+def _variables(atoms: Iterable[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
-
-
-def evaluate(b: Builder, closed: Any, arguments: Sequence[Array]) -> list[Array]:
-    frame = Frame(b, closed)
-    frame.bind(frame.jaxpr.invars, arguments)
-    frame.run(frame.equations)
-    return frame.read(frame.jaxpr.outvars)
-
-
-def evaluate_function(
-    b: Builder, function: Callable[..., Any], arguments: Sequence[Array]
-) -> list[Array]:
-    """As `evaluate`, for a function that is written in JAX."""
-    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments]
-    with jax.enable_x64(True):
-        closed = jax.make_jaxpr(function)(*shapes)
-    return evaluate(b, closed, arguments)
-
-
-def _rule_for(eqn: JaxprEqn) -> tuple[Callable[..., Any], dict[str, Any]]:
-    name = eqn.primitive.name
-    if name not in RULES:
-        raise Unsupported(f"it uses the primitive `{name}`")
-    parameters = {key: value for key, value in eqn.params.items() if key not in _IGNORED}
-    known = _keywords(RULES[name])
-    if known is not None and (unknown := parameters.keys() - known):
-        raise Unsupported(f"it uses the primitive `{name}` with the parameter `{min(unknown)}`")
-    return RULES[name], parameters
-
-
-@functools.cache
-def _keywords(function: Callable[..., Any]) -> frozenset[str] | None:
-    """None if the rule takes any."""
-    spec = inspect.getfullargspec(function)
-    return None if spec.varkw else frozenset(spec.kwonlyargs)

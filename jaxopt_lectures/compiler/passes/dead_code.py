@@ -9,6 +9,7 @@ from jaxopt_lectures.compiler.ir.statements import (
     Buffer,
     Claim,
     Copy,
+    Load,
     Loop,
     Nest,
     Region,
@@ -37,7 +38,7 @@ def remove_dead_code(program: Region) -> list[Expr]:
             waiting += [part for own, around in writers.get(item, ()) for part in (own, *around)]
         elif isinstance(item, Write | Branch):
             roots = item.operands if isinstance(item, Write) else operands(item)
-            waiting += [x.detail[0] for x in reachable(roots, seen) if x.op == "load"]
+            waiting += [x.buffer for x in reachable(roots, seen) if isinstance(x, Load)]
         elif isinstance(item, Loop):
             waiting += [s for s in item.body.statements if isinstance(s, Branch) and s.exits]
         elif isinstance(item, Copy | Transfer):

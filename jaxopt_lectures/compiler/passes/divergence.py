@@ -8,8 +8,17 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
-from jaxopt_lectures.compiler.ir.scalars import Expr
-from jaxopt_lectures.compiler.ir.statements import Branch, Claim, Copy, Loop, Nest, Region, Transfer
+from jaxopt_lectures.compiler.ir.scalars import Expr, Op
+from jaxopt_lectures.compiler.ir.statements import (
+    Branch,
+    Claim,
+    Copy,
+    Load,
+    Loop,
+    Nest,
+    Region,
+    Transfer,
+)
 
 _CLAIM = object()  # Where all differences come from.
 
@@ -18,8 +27,8 @@ def find_varying(program: Region, expressions: Sequence[Expr]) -> set[Any]:
     """The expressions and buffers that need a value in each lane."""
     dependents: dict[Any, list[Any]] = collections.defaultdict(list)
     for x in expressions:
-        if x.op != "count_lanes":
-            for source in (*x.args, x.detail[0]) if x.op == "load" else x.args:
+        if x.op != Op.COUNT_LANES:
+            for source in (*x.args, x.buffer) if isinstance(x, Load) else x.args:
                 dependents[source].append(x)
     _link_writes(program, None, dependents)
     varying, waiting = set(), [_CLAIM]

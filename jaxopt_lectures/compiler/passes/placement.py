@@ -9,8 +9,8 @@ import collections
 import dataclasses
 from collections.abc import Sequence
 
-from jaxopt_lectures.compiler.ir.scalars import Expr
-from jaxopt_lectures.compiler.ir.statements import Branch, Loop, Nest, Region
+from jaxopt_lectures.compiler.ir.scalars import Expr, Op
+from jaxopt_lectures.compiler.ir.statements import Branch, Load, Loop, Nest, Region
 
 Place = tuple[int, ...]
 
@@ -37,7 +37,7 @@ def place_expressions(program: Region, expressions: Sequence[Expr]) -> Placement
     depths: dict[object, int] = {}  # The shortest place at which each thing is known.
 
     def use(x: Expr, place: Place) -> None:
-        if x.op == "load":
+        if isinstance(x, Load):
             found.loaded[place].add(x)
             for base in x.args:
                 use(base, place)
@@ -73,12 +73,12 @@ def place_expressions(program: Region, expressions: Sequence[Expr]) -> Placement
     visit(program, ())
     for x in expressions:
         if x not in depths:
-            own = _NEVER_HOISTED if x.op in ("is_stopped", "count_lanes") else 1
-            if x.op == "load":
-                own = depths.get(x.detail[0].scope or x.detail[0].home, 1)
+            own = _NEVER_HOISTED if x.op in (Op.IS_STOPPED, Op.COUNT_LANES) else 1
+            if isinstance(x, Load):
+                own = depths.get(x.buffer.scope or x.buffer.home, 1)
             depths[x] = max([own, *[depths[arg] for arg in x.args]])
     for x in reversed(expressions):
-        if x.op not in ("load", "constant", "counter", "accumulator"):
+        if x.op not in (Op.LOAD, Op.CONSTANT, Op.COUNTER, Op.ACCUMULATOR):
             place = latest[x]
             for length in range(depths[x], len(place)):
                 if place[:length] in loops:

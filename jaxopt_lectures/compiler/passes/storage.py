@@ -89,7 +89,7 @@ def _first_gap(taken: list[tuple[int, int]], length: int) -> tuple[int, int]:
 
 def _in_memory(program: Region, placement: Placement) -> dict[Buffer, int]:
     """Those that are written and cannot be in registers, numbered so that every run agrees."""
-    indexed = {x.detail[0] for loads in placement.loaded.values() for x in loads if x.args}
+    indexed = {x.buffer for loads in placement.loaded.values() for x in loads if x.args}
     written: list[Buffer] = []
     for statement in walk(program):
         if isinstance(statement, Nest):
@@ -179,8 +179,8 @@ class _Liveness:
         reads, writes = collections.defaultdict(set), collections.defaultdict(set)
         for level in range(bool(nest.counters), len(nest.counters) + 1):
             for x in self._placement.loaded.get(inside(place, level), ()):
-                if x.detail[0] in self.buffers:
-                    reads[x.detail[0]].add((*x.args, x.detail[1]))
+                if x.buffer in self.buffers:
+                    reads[x.buffer].add((*x.args, x.offset))
         for write in nest.writes:
             if write.buffer in self.buffers:
                 base = () if write.base is None else (write.base,)
@@ -204,7 +204,7 @@ class _Liveness:
         return {buffer for buffer in buffers if buffer in self.buffers}
 
     def _read_at(self, place: Place) -> set[Buffer]:
-        return self._own(x.detail[0] for x in self._placement.loaded.get(place, ()))
+        return self._own(x.buffer for x in self._placement.loaded.get(place, ()))
 
     def _born_in(self, region: Region) -> dict[Statement, set[Buffer]]:
         """For each statement, the buffers that hold nothing of use before it."""

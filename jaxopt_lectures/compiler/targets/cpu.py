@@ -19,8 +19,8 @@ import numpy as np
 
 from jaxopt_lectures.compiler.codegen.instructions import Function
 from jaxopt_lectures.compiler.ir.scalars import Unsupported
-from jaxopt_lectures.compiler.lowering.builder import Unrolling
 from jaxopt_lectures.compiler.pipeline import Code
+from jaxopt_lectures.compiler.schedule.builder import Unrolling
 from jaxopt_lectures.compiler.targets import llvm
 
 JOB_HEADER = 4
@@ -137,11 +137,12 @@ class Cpu:
     vectorises_loops: bool = False
     is_optimised: bool = True
 
+    platform = "cpu"
     lacks = ()
 
     @property
     def unrolling(self) -> Unrolling:
-        return Unrolling(row=32, tile=4) if self.vectorises_loops else Unrolling()
+        return Unrolling(row=32, tile=4, square=0) if self.vectorises_loops else Unrolling()
 
     @property
     def group(self) -> int:

@@ -21,8 +21,8 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from jaxopt_lectures.compiler.codegen.instructions import Function
 from jaxopt_lectures.compiler.ir.scalars import Unsupported
-from jaxopt_lectures.compiler.lowering.builder import Unrolling
 from jaxopt_lectures.compiler.pipeline import Code
+from jaxopt_lectures.compiler.schedule.builder import Unrolling
 from jaxopt_lectures.compiler.targets import llvm
 
 WARP, BLOCK = 32, 64  # Threads.
@@ -46,6 +46,7 @@ define ptx_kernel void @run(ptr %next, i64 %rows{parameters}) #0 {{
 class Cuda:
     """A `Target`."""
 
+    platform = "cuda"
     lanes = 1
     unrolling = Unrolling(entries=128)  # Only what is unrolled can stay in a thread's registers.
     group = WARP

@@ -15,7 +15,7 @@ from jaxopt_lectures.em import inputs
 from jaxopt_lectures.em.domains import Centred
 from jaxopt_lectures.em.model import Model, Shape
 from jaxopt_lectures.em.posterior import Estimates
-from jaxopt_lectures.em.steps.blocks import Block, Blocks
+from jaxopt_lectures.em.steps.blocks import Blocks, DataBlock
 from jaxopt_lectures.em.steps.covariances import DEFAULT_FLOOR
 from jaxopt_lectures.em.steps.probabilities import ratio
 from jaxopt_lectures.linalg.cholesky import divide
@@ -149,7 +149,7 @@ class SourceFusion(Model):
     def _blocks(self) -> Blocks:
         return Blocks(self._count, len(self.readings))
 
-    def _fuse(self, x: FusionParams, block: Block) -> _Fused:
+    def _fuse(self, x: FusionParams, block: DataBlock) -> _Fused:
         readings = block.of(self.readings.reshape(len(x.bias), -1), axis=1).astype(x.bias.dtype)
         seen = ~jnp.isnan(readings)
         corrected = jnp.where(seen, readings - x.bias[:, None], 0)
@@ -197,7 +197,7 @@ class SourceFusion(Model):
         return bias - jnp.mean(bias)
 
     def _posterior(self, x: FusionParams) -> Estimates:
-        def of(block: Block) -> Estimates:
+        def of(block: DataBlock) -> Estimates:
             cells = self._fuse(x, block)
             covered = jnp.any(cells.seen, axis=0)
             return Estimates(

@@ -18,7 +18,7 @@ from jaxopt_lectures.em.domains import Probabilities
 from jaxopt_lectures.em.model import Model, Shape
 from jaxopt_lectures.em.posterior import Memberships
 from jaxopt_lectures.em.starts.seeding import one_from_each, sample_rows
-from jaxopt_lectures.em.steps.blocks import Block, Blocks
+from jaxopt_lectures.em.steps.blocks import Blocks, DataBlock
 from jaxopt_lectures.em.steps.covariances import DEFAULT_FLOOR
 from jaxopt_lectures.em.steps.emissions import EMISSIONS, Emission
 from jaxopt_lectures.em.steps.forward_backward import best_paths, smooth
@@ -161,7 +161,7 @@ class HiddenMarkov(Model):
         count, steps, size = sequences.shape_of(self.observations)
         return Blocks(count, steps * max(size, self.num_states))
 
-    def _part(self, block: Block) -> Self:
+    def _part(self, block: DataBlock) -> Self:
         """The model of one block of `_sequences`."""
         steps = sequences.shape_of(self.observations)[1]
         lengths = block.is_new * (steps if self.lengths is None else block.of(self.lengths))
@@ -173,7 +173,7 @@ class HiddenMarkov(Model):
         return sequences.flattened(values, 0), live
 
     def _floor(self, dtype: Any) -> jax.Array | None:
-        def read(block: Block) -> tuple[jax.Array, int]:
+        def read(block: DataBlock) -> tuple[jax.Array, int]:
             return self._part(block)._points(dtype, jnp.nan)[0], 1
 
         if self.emission != "gaussian":
@@ -237,7 +237,7 @@ class HiddenMarkov(Model):
         family, points = self._family, self._points(x.initial.dtype)[0]
         shares = sequences.flattened(found.states, 1)
 
-        def measure(block: Block) -> PyTree:
+        def measure(block: DataBlock) -> PyTree:
             own = block.of(shares, axis=1) * block.is_new
             return family.statistics(x.emission, block.of(points), own)
 

@@ -17,7 +17,7 @@ from jaxopt_lectures.em import inputs
 from jaxopt_lectures.em.model import Model, Shape
 from jaxopt_lectures.em.posterior import Memberships
 from jaxopt_lectures.em.starts.seeding import sample_rows, spread_out
-from jaxopt_lectures.em.steps.blocks import Block, Blocks
+from jaxopt_lectures.em.steps.blocks import Blocks, DataBlock
 from jaxopt_lectures.em.steps.probabilities import is_empty, normalise_logs, ratio
 from jaxopt_lectures.linalg.products import matmul, sums_by_label
 from jaxopt_lectures.pytrees.records import Scalar, spec
@@ -93,7 +93,7 @@ class KMeans(Model):
     def _blocks(self) -> Blocks:
         return Blocks(self._count, max(self._layout(float).shape), is_light=True)
 
-    def _points(self, block: Block, like: jax.Array) -> jax.Array:
+    def _points(self, block: DataBlock, like: jax.Array) -> jax.Array:
         return block.of(self.data).astype(like.dtype).reshape(block.size, -1)
 
     def _soft(self, x: jax.Array, points: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -103,13 +103,13 @@ class KMeans(Model):
         return shares, logs - math.log(len(x)) - x.shape[1] * jnp.log(math.tau * variance) / 2
 
     def _expect(self, x: jax.Array) -> tuple[Any, jax.Array]:
-        def hard(block: Block) -> tuple[Any, jax.Array]:
+        def hard(block: DataBlock) -> tuple[Any, jax.Array]:
             labels, offsets = _nearest(self._points(block, x), x)
             offsets *= block.is_new[:, None]
             counts = sums_by_label(block.is_new[:, None].astype(x.dtype), labels, len(x))[:, 0]
             return (counts, sums_by_label(offsets, labels, len(x))), jnp.sum(offsets**2)
 
-        def soft(block: Block) -> tuple[Any, jax.Array]:
+        def soft(block: DataBlock) -> tuple[Any, jax.Array]:
             points, centre = self._points(block, x), _centre(x)
             shares, logs = self._soft(x, points)
             shares *= block.is_new
@@ -133,7 +133,7 @@ class KMeans(Model):
     def _farthest(self, x: jax.Array, empty: jax.Array) -> jax.Array:
         """For each `empty` cluster, another of the points that lie farthest from their means."""
 
-        def distances(block: Block) -> jax.Array:
+        def distances(block: DataBlock) -> jax.Array:
             return jnp.sum(_nearest(self._points(block, x), x)[1] ** 2, axis=1)
 
         def farthest(left: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
@@ -146,7 +146,7 @@ class KMeans(Model):
         return jnp.where(far[turn, None] > 0, points, x)
 
     def _posterior(self, x: jax.Array) -> Memberships:
-        def of(block: Block) -> tuple[jax.Array, ...]:
+        def of(block: DataBlock) -> tuple[jax.Array, ...]:
             labels, offsets = _nearest(points := self._points(block, x), x)
             if self.sigma is not None:
                 return *self._soft(x, points), labels

@@ -19,7 +19,7 @@ from jaxopt_lectures.em.domains import Probabilities
 from jaxopt_lectures.em.model import Model, Shape
 from jaxopt_lectures.em.posterior import Memberships
 from jaxopt_lectures.em.starts.seeding import group_gaussians, partition, sample_rows
-from jaxopt_lectures.em.steps.blocks import Block, Blocks
+from jaxopt_lectures.em.steps.blocks import Blocks, DataBlock
 from jaxopt_lectures.em.steps.covariances import COVARIANCE_TYPES, DEFAULT_FLOOR, CovarianceType
 from jaxopt_lectures.em.steps.gaussians import Gaussians
 from jaxopt_lectures.em.steps.mixture_prior import MixturePrior
@@ -167,13 +167,13 @@ class GaussianMixture(Model):
         )
         return gaussians, Blocks(len(self.data), gaussians.width)
 
-    def _points(self, block: Block, x: MixtureParams) -> jax.Array:
+    def _points(self, block: DataBlock, x: MixtureParams) -> jax.Array:
         return block.of(self.data).astype(x.means.dtype).reshape(block.size, -1)
 
     def _expect(self, x: MixtureParams) -> tuple[Moments, jax.Array]:
         (gaussians, blocks), log_weights = self._parts(x), log(x.weights)[:, None]
 
-        def measure(block: Block) -> tuple[Moments, jax.Array]:
+        def measure(block: DataBlock) -> tuple[Moments, jax.Array]:
             points, weight = self._points(block, x), block.is_new.astype(x.means.dtype)
             if self.weights is not None:
                 own = block.of(self.weights).astype(weight.dtype)

@@ -30,7 +30,7 @@ _LEAST_ENTRIES = 2**14  # Less work is not worth a kernel.
 
 
 @dataclasses.dataclass(frozen=True)
-class Block:
+class DataBlock:
     """`size` points: those from `first` on, in each of the `stripes` that devices may hold. The
     last block overlaps others, and only its `is_new` points count."""
 
@@ -88,16 +88,16 @@ class Blocks:
         members = -(-blocks // groups)
         return groups, members, -(-self.count // (stripes * groups * members)) * stripes
 
-    def _block(self, index: Any) -> Block:
+    def _block(self, index: Any) -> DataBlock:
         size, stripes = self._plan[2], stripes_for(self.count)
         length = size // stripes
         first = jnp.minimum(index * length, self.count // stripes - length)
         is_new = first + jnp.arange(length, dtype=jnp.int32) >= index * length
-        return Block(
+        return DataBlock(
             first, size, stripes, jnp.tile(is_new, stripes), self.is_kernel and not self.tile
         )
 
-    def fold(self, measure: Callable[[Block], T], merge: Callable[[T, T], T] = add) -> T:
+    def fold(self, measure: Callable[[DataBlock], T], merge: Callable[[T, T], T] = add) -> T:
         """The sum of `measure` over the blocks, or its `merge`, to which zeros are neutral."""
         groups, members, size = self._plan
         if self.is_kernel:
@@ -108,7 +108,7 @@ class Blocks:
         indices = jnp.arange(groups * members, dtype=jnp.int32).reshape(shape)
         return fold_blocks(lambda index: measure(self._block(index)), indices, merge)
 
-    def _fold_in_lanes(self, measure: Callable[[Block], T], merge: Callable[[T, T], T]) -> T:
+    def _fold_in_lanes(self, measure: Callable[[DataBlock], T], merge: Callable[[T, T], T]) -> T:
         groups, members, size = self._plan
 
         def of_group(group: jax.Array) -> T:
@@ -121,7 +121,7 @@ class Blocks:
         parts = in_lanes(of_group, indices, _LANES if is_wide else 1)
         return fold_blocks(lambda k: jax.tree.map(lambda part: part[k], parts), indices, merge)
 
-    def map(self, compute: Callable[[Block], T]) -> T:
+    def map(self, compute: Callable[[DataBlock], T]) -> T:
         """The outputs of `compute`, joined along their last axis, which is that of the points."""
         groups, members, size = self._plan
         if size == self.count:

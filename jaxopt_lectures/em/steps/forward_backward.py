@@ -17,7 +17,7 @@ from jax import lax
 
 from jaxopt_lectures.compiler.calls.fused import tight_scan
 from jaxopt_lectures.em.sequences import flattened
-from jaxopt_lectures.em.steps.blocks import Block, Blocks
+from jaxopt_lectures.em.steps.blocks import Blocks, DataBlock
 from jaxopt_lectures.em.steps.probabilities import (
     FEW_ROWS,
     LOG_ZERO,
@@ -139,7 +139,7 @@ def _transitions(
         return matrix * jnp.einsum("its,jts->tij", before, after, precision="highest").sum(axis=0)
     before, after = (flattened(part, 1) for part in (before, after))
 
-    def of(block: Block) -> jax.Array:
+    def of(block: DataBlock) -> jax.Array:
         is_new = jnp.where(block.is_new, block.of(after, axis=1), nothing)
         return semiring.pairs(block.of(before, axis=1), matrix, is_new)
 

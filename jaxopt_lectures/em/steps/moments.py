@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.em.steps.blocks import Block, Blocks
+from jaxopt_lectures.em.steps.blocks import Blocks, DataBlock
 from jaxopt_lectures.em.steps.probabilities import is_empty, ratio
 from jaxopt_lectures.pytrees.records import record
 from jaxopt_lectures.pytrees.trees import constant
@@ -56,7 +56,7 @@ def spread(points: jax.Array, weights: jax.Array | None, dtype: jnp.dtype) -> ja
     """
     (points, weights), size = constant((points, weights)), math.prod(points.shape[1:])
 
-    def read(block: Block) -> tuple[jax.Array, jax.Array]:
+    def read(block: DataBlock) -> tuple[jax.Array, jax.Array]:
         own = block.of(points).astype(dtype).reshape(block.size, -1)
         return own, block.is_new * (1 if weights is None else block.of(weights))
 
@@ -64,12 +64,12 @@ def spread(points: jax.Array, weights: jax.Array | None, dtype: jnp.dtype) -> ja
 
 
 def spread_over(
-    blocks: Blocks, read: Callable[[Block], tuple[jax.Array, Any]], size: int, dtype: jnp.dtype
+    blocks: Blocks, read: Callable[[DataBlock], tuple[jax.Array, Any]], size: int, dtype: jnp.dtype
 ) -> jax.Array:
     """The same, where `read` gives a block's points, of `size` numbers, and their weights."""
 
     def measure(centre: jax.Array, radius: jax.Array | float) -> tuple[jax.Array, jax.Array]:
-        def of(block: Block) -> Moments:
+        def of(block: DataBlock) -> Moments:
             points, weight = read(block)
             offsets = points.T - centre[:, None]
             inside = jnp.abs(offsets) <= jnp.reshape(radius, (-1, 1))

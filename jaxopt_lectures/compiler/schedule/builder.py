@@ -25,11 +25,17 @@ from jaxopt_lectures.compiler.ir.indices import (
     flatten,
     index_of,
 )
-from jaxopt_lectures.compiler.ir.scalars import INT64, Expr, Unsupported, from_parts, parts
+from jaxopt_lectures.compiler.ir.scalars import (
+    Constant,
+    Expr,
+    from_parts,
+    parts,
+)
 from jaxopt_lectures.compiler.ir.statements import (
     Branch,
     Buffer,
     Copy,
+    Counter,
     Loop,
     Nest,
     Region,
@@ -47,12 +53,14 @@ class Unrolling:
 
     A loop's body holds at most `axis` entries of a large one. A reduction works on so many results
     at once that none waits for the last: on a `tile` of them, or on a `row` if they are adjacent.
+    A product of matrices works on a `square` with that side, unless it is zero.
     """
 
     entries: int = 40
     axis: int = 16
     tile: int = 8
     row: int = 8
+    square: int = 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,8 +72,6 @@ class Array:
         entries: All of them in row-major order, if they are known.
         buffer: What holds them in that order, if anything.
         fill: The one scalar that they all are, if so.
-        factors: Two arrays whose product it is, if its only consumer may fuse that with a sum.
-        flags: The booleans that it was converted from, if any.
         is_constant: Whether it depends on no argument.
     """
 
@@ -76,8 +82,6 @@ class Array:
     entries: Sequence[Expr] | None = None
     buffer: Buffer | None = None
     fill: Expr | None = None
-    factors: tuple["Array", "Array"] | None = None
-    flags: "Array | None" = None
     is_constant: bool = False
 
     @property
@@ -85,8 +89,6 @@ class Array:
         return math.prod(self.shape)
 
     def item(self) -> Expr:
-        if self.size != 1:
-            raise Unsupported(f"it has an array of shape {self.shape} where a scalar is expected")
         return self.at((0,) * len(self.shape))
 
 
@@ -135,7 +137,7 @@ class Builder:
 
     def filled(self, shape: Shape, value: Expr) -> Array:
         entries = None if self.looped(shape) else [value] * math.prod(shape)
-        known = all(part.is_constant for part in parts(value))
+        known = all(isinstance(part, Constant) for part in parts(value))
         return Array(
             shape, value.dtype, lambda _: value, entries=entries, fill=value, is_constant=known
         )
@@ -151,7 +153,7 @@ class Builder:
                 return first
             return self.load(facts.get("buffer") or self._spill(entries), address, dtype)
 
-        facts["is_constant"] = all(entry.op == "constant" for entry in entries)
+        facts["is_constant"] = all(isinstance(entry, Constant) for entry in entries)
         if entries and all(entry is entries[0] for entry in entries):
             facts["fill"] = entries[0]
         return Array(shape, dtype, at, entries=entries, **facts)
@@ -178,6 +180,13 @@ class Builder:
             self.write(self._stored[array], array)
         return self.in_buffer(self._stored[array], array.shape, array.dtype)
 
+    def snapshot(self, array: Array) -> Array:
+        """The same, read now, so that what it was made from may be overwritten."""
+        if array.is_constant:
+            return array
+        self.write(buffer := self.buffer(array.size, array.dtype), array)
+        return self.in_buffer(buffer, array.shape, array.dtype)
+
     # Memory.
 
     def buffer(self, size: int, dtype: np.dtype, **facts: Any) -> Buffer:
@@ -196,8 +205,8 @@ class Builder:
         """Memory for scalars that a loop is about to index, written as early as it can be."""
         pieces = tuple(piece for entry in entries for piece in parts(entry))
         if pieces not in self._stored:
-            if all(piece.is_constant for piece in pieces):
-                buffer = table_of(np.array([piece.detail for piece in pieces]))
+            if all(isinstance(piece, Constant) for piece in pieces):
+                buffer = table_of(np.array([c.value for c in pieces if isinstance(c, Constant)]))
             else:
                 buffer = self.buffer(len(pieces), pieces[0].dtype)
                 buffer.ready = math.floor(max(piece.ready for piece in pieces)) + 0.5
@@ -277,7 +286,7 @@ class Builder:
         nest = None if is_ordered or not extents else self._last_nest(extents, kept)
         writes = [] if nest is None else self._evaluate(body, nest.counters, self._values[nest])
         if nest is None or not all(_can_join(write, nest) for write in writes):
-            counters = tuple(Expr("counter", INT64, detail=extent) for extent in extents)
+            counters = tuple(map(Counter, extents))
             writes = self._evaluate(body, counters, {})
             nest = self.add(Nest, counters, [], kept, is_ordered, writing=())
             self._values[nest] = {}
@@ -293,7 +302,7 @@ class Builder:
         for nest in reversed(self.region.statements):
             if (
                 isinstance(nest, Nest)
-                and tuple(counter.detail for counter in nest.counters) == extents
+                and tuple(counter.extent for counter in nest.counters) == extents
                 and (kept is None or nest.kept in (None, kept))
                 and not nest.is_ordered
             ):

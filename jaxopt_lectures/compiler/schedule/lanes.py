@@ -1,0 +1,201 @@
+"""Builds the program around a graph's code: for one call, or for lanes that take row after row.
+
+If the graph is built around a `While`, rows take different times. Then the lanes share that loop,
+and those that have finished take new rows while the others go on.
+"""
+
+import math
+from collections.abc import Sequence
+
+from jaxopt_lectures.compiler.ir.arrays import (
+    Block,
+    Iota,
+    Node,
+    Reshape,
+    View,
+    While,
+    nodes_in,
+)
+from jaxopt_lectures.compiler.ir.scalars import BOOL, INT64, Expr, Op, equal, select
+from jaxopt_lectures.compiler.ir.statements import Buffer, Claim, Region, Transfer
+from jaxopt_lectures.compiler.passes.hoisting import costly_invariants
+from jaxopt_lectures.compiler.schedule.builder import Array, Builder
+from jaxopt_lectures.compiler.schedule.control import Variables, is_stopped
+from jaxopt_lectures.compiler.schedule.frame import Frame
+
+# Refilling costs about three steps, however few lanes take part: it ends solves and begins others,
+# and lanes that are out of phase each pay for a solve's last checks. It pays best when the steps
+# that idle lanes have missed add up to that cost, as in Harris's (1913) economic order quantity.
+_REFILL_COST = 3
+
+
+class _Arguments:
+    """The kernel's view of the caller's memory: the graph's parameters, and then its results."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._builder, self._frame, uses = frame.builder, frame, frame.reads.counts(frame.block)
+        self.inputs = {x: k for k, x in enumerate(frame.block.parameters) if x in uses}
+
+    def buffer(self, place: int, like: Node | Array) -> Buffer:
+        home = self._builder.region if isinstance(like, Array) else None  # Only outputs change.
+        return self._builder.buffer(math.prod(like.shape), like.dtype, argument=place, home=home)
+
+    def bind(self, node: Node, buffer: Buffer | None = None) -> None:
+        """Let `node` be read from `buffer`; by default, straight from the caller's memory."""
+        buffer = buffer or self.buffer(self.inputs[node], node)
+        self._frame.bind([node], [self._builder.in_buffer(buffer, *node.type)])
+
+    def outputs(self) -> list[tuple[Buffer, Array]]:
+        graph = self._frame.block
+        found = enumerate(self._frame.read(graph.results), len(graph.parameters))
+        return [(self.buffer(place, x), x) for place, x in found if x.size]
+
+
+def one_call(b: Builder, graph: Block) -> Region:
+    """The graph, once."""
+    with b.inside(Region()) as program:
+        frame = Frame(b, graph)
+        arguments = _Arguments(frame)
+        for node in arguments.inputs:
+            arguments.bind(node)
+        frame.run(graph.nodes)
+        for buffer, array in arguments.outputs():
+            b.write(buffer, array)
+    return program
+
+
+class _Rows:
+    """Moves rows between the caller's arrays and the lanes."""
+
+    def __init__(self, b: Builder, frame: Frame, mapped: Sequence[bool], loop: Region) -> None:
+        self._builder, self._arguments = b, _Arguments(frame)
+        self._count = Expr(Op.ROW_COUNT, INT64)
+        self._row = b.buffer(1, INT64, scope=loop)
+        b.write(self._row, b.filled((), self._count))
+        self._own = {}
+        for var, place in self._arguments.inputs.items():
+            if mapped[place]:
+                self._own[var] = Variables(b, [var], scope=loop).buffers[0]
+            else:
+                self._arguments.bind(var)
+
+    @property
+    def has_row(self) -> Expr:
+        return self._row.load(0) < self._count
+
+    def claim(self) -> None:
+        self._builder.add(Claim, self._row, writing=[self._row])
+
+    def leave_if_done(self) -> None:
+        is_done = equal(_count_lanes(self.has_row), 0) | is_stopped()
+        with self._builder.branch(is_done, exits=True):
+            pass
+
+    def fetch(self) -> None:
+        arguments = self._arguments
+        pairs = [
+            (own, arguments.buffer(arguments.inputs[var], var)) for var, own in self._own.items()
+        ]
+        self._builder.add(Transfer, self._row, pairs, writing=list(self._own.values()))
+        self.read_anew()
+
+    def read_anew(self) -> None:
+        """Let later code share no expression with earlier code, which may have seen other rows."""
+        self._row.forget_loads()
+        for var, own in self._own.items():
+            own.forget_loads()
+            self._arguments.bind(var, own)
+
+    def deliver(self) -> None:
+        pairs = []
+        for target, array in self._arguments.outputs():
+            pairs.append((target, self._builder.buffer(array.size, array.dtype)))
+            self._builder.write(pairs[-1][1], array)
+        self._builder.add(Transfer, self._row, pairs, writing=())
+
+
+def row_after_row(b: Builder, graph: Block, mapped: Sequence[bool], group: int) -> Region:
+    """The graph, for each row of the `mapped` parameters. So many lanes in a `group` keep step."""
+    with b.inside(Region()) as program:
+        frame, loop = Frame(b, graph), Region()
+        rows = _Rows(b, frame, mapped, loop)
+        own = [x for x, has_rows in zip(graph.parameters, mapped, strict=True) if has_rows]
+        shared = set(costly_invariants(graph, own))
+        frame.run(first := [node for node in graph.nodes if node in shared])
+        frame.keep((node for node in first if not node.blocks), b.reusable)
+        nodes = [node for node in graph.nodes if node not in shared]
+        if loops := [node for node in nodes if isinstance(node, While) and not node.always_ends]:
+            main = max(loops, key=lambda node: len(list(nodes_in(node.body))))
+            _with_refills(frame, rows, loop, nodes, main, group)
+            return program
+        with b.loop(loop):
+            rows.claim()
+            rows.leave_if_done()
+            with b.branch(rows.has_row):
+                rows.fetch()
+                frame.run(nodes)
+                rows.deliver()
+    return program
+
+
+def _with_refills(
+    frame: Frame, rows: _Rows, loop: Region, nodes: Sequence[Node], main: While, group: int
+) -> None:
+    b, place, start = frame.builder, nodes.index(main), main.operands
+    before, after = nodes[:place], nodes[place + 1 :]
+    needed = {x for block in main.blocks for x in frame.reads.captured(block)}
+    needed.update(frame.block.results, *map(frame.reads.of, after))
+    lasting, views = [], []  # A view is made again from what it shows, which is never larger.
+    for node in reversed(before):
+        is_view = isinstance(node, Iota | Reshape | View) and _shows_all(node)
+        if node in needed:
+            (views if is_view else lasting).insert(0, node)
+            needed.update(node.operands if is_view else ())
+    kept, state, final = (Variables(b, own, scope=loop) for own in (lasting, start, start))
+    is_active, is_due, missed = (b.buffer(1, dtype, scope=loop) for dtype in (BOOL, BOOL, INT64))
+
+    def put(flag: Buffer, value: Expr | int, masked: bool = False) -> None:
+        b.write(flag, b.filled((), flag.load(0).like(value)), masked=masked)
+
+    put(is_active, False)
+    put(is_due, True)
+    put(missed, 0)
+    with b.loop(loop):
+        with b.branch(is_due.load(0)), b.branch(~is_active.load(0)):
+            rows.claim()
+            with b.branch(rows.has_row):
+                rows.fetch()
+                frame.run(before)
+                kept.set_results(frame.read(lasting))
+                state.set_results(frame.read(start))
+                put(is_active, True, masked=True)
+        pairs = zip(frame.read(lasting), kept.read(), strict=True)
+        frame.bind(lasting, [old if old.is_constant else new for old, new in pairs])
+        rows.read_anew()
+        frame.run(views)
+        rows.leave_if_done()
+
+        with b.branch(is_active.load(0)):
+            test = frame.evaluate(main.test, state.read())
+            with b.branch(~test[0].item()):
+                final.set_results(state.read())
+                put(is_active, False, masked=True)
+
+        busy = _count_lanes(is_active.load(0))
+        put(missed, select(is_due.load(0), 0, missed.load(0) + (group - busy)))
+        put(is_due, equal(busy, 0) | (missed.load(0) >= _REFILL_COST * group))
+        with b.branch(is_due.load(0)), b.branch(~is_active.load(0) & rows.has_row):
+            frame.parts[main] = final.read()
+            frame.run(after)
+            rows.deliver()
+        with b.branch(~is_due.load(0) & is_active.load(0)):
+            state.assign(frame.evaluate(main.body, state.read()))
+
+
+def _count_lanes(condition: Expr) -> Expr:
+    """In how many lanes of the group it holds. All of them must get here."""
+    return Expr(Op.COUNT_LANES, INT64, (condition,))
+
+
+def _shows_all(view: Node) -> bool:
+    return all(x.size <= view.size for x in view.operands)

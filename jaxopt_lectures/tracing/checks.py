@@ -1,0 +1,36 @@
+"""Equinox's error checks, which diffrax and lineax use too. Each is a branch that calls Python only
+to raise. A kernel cannot, so there a function whose check fails gives NaN instead."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import jaxprs_in_params
+
+from jaxopt_lectures.tracing.quirks import equinox_raises, open_jaxpr
+
+CHECKED = "function_with_checks"  # The name of a call within which a check may fail.
+
+
+def only_raises(branch: Any) -> bool:
+    return any(map(equinox_raises, open_jaxpr(branch)[0].eqns))
+
+
+def may_have_check(jaxpr: Any) -> bool:
+    """A derivative rule may have one that its function lacks, as lineax's have."""
+    return any(
+        equinox_raises(eqn)
+        or eqn.primitive.name in ("linear_solve", "vprim", "nonbatchable", "unvmap_any")
+        or any(map(may_have_check, jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
+
+
+def as_checked(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same, marked in its traces and in those of its derivatives."""
+
+    def call(*operands: Any) -> Any:
+        return function(*operands)
+
+    call.__name__ = CHECKED
+    return jax.jit(call)
