@@ -33,7 +33,9 @@ def with_optimistix(model: Model, data: Any) -> Any:
         if not model.is_fit:
             return optx.minimise(model.function, optx.BFGS(tol, tol), start, row, throw=False).value
         solver, mode = optx.LevenbergMarquardt(tol, tol), {"jac": "bwd" if model.tol else "fwd"}
-        return optx.least_squares(model.function, solver, start, row, options=mode, throw=False).value
+        return optx.least_squares(
+            model.function, solver, start, row, options=mode, throw=False
+        ).value
 
     return jax.vmap(solve)(data)
 
@@ -41,9 +43,8 @@ def with_optimistix(model: Model, data: Any) -> Any:
 def compare(model: Model) -> tuple[float, list[str]]:
     call = call_of(model)
     first = harness.seconds(ours := functools.partial(jl.solve_batch, *call))
-    peer = jax.jit(functools.partial(with_optimistix, model))
-    if model.may_hang:
-        peer = jax.jit(functools.partial(on_xla, functools.partial(with_optimistix, model)))
+    # The peer gets our guard against XLA's deadlock in batches of factorisations, or it can hang.
+    peer = jax.jit(functools.partial(on_xla, functools.partial(with_optimistix, model)))
     found = harness.race({"ours": ours, "peer": lambda: peer(model.data)})
     (seconds, result), (peer_seconds, peer_x) = found.values()
     costs = jax.jit(lambda x: jax.lax.map(lambda row: model.cost(*row), (x, model.data)))

@@ -25,7 +25,6 @@ class Model:
     data: Any
     is_fit: bool = False
     tol: float | None = None
-    may_hang: bool = False
 
     def cost(self, x: Any, row: Any) -> jax.Array:
         found = self.function(x, row)
@@ -115,7 +114,9 @@ def rician(count: int = 4096) -> Model:
     """Magnitudes of a decaying MRI signal at 32 echoes, whose likelihood has a Bessel function."""
     rng, times = np.random.default_rng(0), np.linspace(0, 3, 32)
     signal = rng.uniform(4, 8, (count, 1)) * np.exp(-times * rng.uniform(0.6, 1.2, (count, 1)))
-    data = np.hypot(signal + 0.5 * rng.normal(size=signal.shape), 0.5 * rng.normal(size=signal.shape))
+    data = np.hypot(
+        signal + 0.5 * rng.normal(size=signal.shape), 0.5 * rng.normal(size=signal.shape)
+    )
 
     def cost(x: jax.Array, y: jax.Array) -> jax.Array:
         mean, variance = jnp.exp(x[0] - x[1] * times), jnp.exp(x[2])

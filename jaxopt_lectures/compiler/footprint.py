@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from jaxopt_lectures.tracing.quirks import equinox_raises
+from jaxopt_lectures.tracing.quirks import equinox_raises, tinygp_checks_order
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ def _measure(jaxpr: Any) -> Footprint:
         dense_work=max(map(_dense_work, products), default=0),
         longest_scan=max(_known(lengths), default=0),
         calls_host=any(
-            not all(map(equinox_raises, own))
+            not all(equinox_raises(eqn) or tinygp_checks_order(eqn) for eqn in own)
             for name, own in equations.items()
             if "callback" in name or "debug" in name
         ),

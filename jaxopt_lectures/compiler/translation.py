@@ -13,6 +13,7 @@ from jaxopt_lectures.compiler.ir.scalars import Unsupported
 from jaxopt_lectures.compiler.ir.verifier import check_graph
 from jaxopt_lectures.compiler.lowering.interpreter import OPAQUE, Lowering, Origin, type_of
 from jaxopt_lectures.compiler.passes.hoisting import hoist
+from jaxopt_lectures.compiler.passes.ordering import read_first
 from jaxopt_lectures.compiler.passes.pruning import prune
 from jaxopt_lectures.core.settings import with_standard_settings
 from jaxopt_lectures.tracing.quirks import bind
@@ -91,6 +92,7 @@ def _translate(closed: Any, platform: str) -> Translation:
     if obstacles := _obstacles(graph):
         return Translation(Block([], [], []), (), obstacles)
     _verified(graph, hoist)
+    _verified(graph, read_first)
     return Translation(graph, prelude, ())
 
 

@@ -40,7 +40,8 @@ MESSAGES = {
     Status.NOT_FINITE: "The function or its gradient is NaN or infinite at the start, or wherever "
     "the solver tried to go next. Check the start, the data, the function's domain and any step "
     "size. A fit also ends so if too few of its points are left, or if it has NaN among them "
-    'without `nan_policy="omit"`.',
+    'without `nan_policy="omit"`. In a kernel, a function is NaN where an error check of '
+    "diffrax, Equinox, lineax or tinygp fails; call it at the result's `x` to see the error.",
     Status.UNBOUNDED: "The value kept falling as far as the solver could follow it, so there may "
     "be no minimum. Check the objective's sign, or regularise it.",
     Status.INFEASIBLE: "Found no point that satisfies the constraints. Check that they agree, and "

@@ -1,5 +1,5 @@
-"""Equinox's error checks, which diffrax and lineax use too. Each is a branch that calls Python only
-to raise. A kernel cannot, so there a function whose check fails gives NaN instead."""
+"""The error checks of Equinox, which diffrax and lineax use too, and of tinygp. Each calls Python
+only to raise. A kernel cannot, so there a function whose check fails gives NaN instead."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import jaxprs_in_params
 
-from jaxopt_lectures.tracing.quirks import equinox_raises, open_jaxpr
+from jaxopt_lectures.tracing.quirks import equinox_raises, open_jaxpr, tinygp_checks_order
 
 CHECKED = "function_with_checks"  # The name of a call within which a check may fail.
 
@@ -20,6 +20,7 @@ def may_have_check(jaxpr: Any) -> bool:
     """A derivative rule may have one that its function lacks, as lineax's have."""
     return any(
         equinox_raises(eqn)
+        or tinygp_checks_order(eqn)
         or eqn.primitive.name in ("linear_solve", "vprim", "nonbatchable", "unvmap_any")
         or any(map(may_have_check, jaxprs_in_params(eqn.params)))
         for eqn in jaxpr.eqns

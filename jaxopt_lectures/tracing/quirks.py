@@ -4,6 +4,7 @@
 """
 
 import functools
+import inspect
 import pathlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -52,6 +53,15 @@ def equinox_raises(eqn: JaxprEqn) -> bool:
     """Whether it is the call of Python by which a check of Equinox's raises its error."""
     function = getattr(eqn.params.get("callback"), "callback_func", None)
     return getattr(function, "__module__", None) == "equinox._errors"
+
+
+def tinygp_checks_order(eqn: JaxprEqn) -> bool:
+    """Whether it is the call of Python that raises tinygp's error if its operand is not sorted."""
+    if not inspect.isfunction(wrapper := eqn.params.get("callback")):
+        return False
+    function = inspect.getclosurevars(wrapper).nonlocals.get("callback")
+    name = ".".join(getattr(function, part, "") for part in ("__module__", "__name__"))
+    return name == "tinygp.solvers.quasisep.solver._check_sorted"
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:

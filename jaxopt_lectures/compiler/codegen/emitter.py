@@ -234,7 +234,7 @@ class _Emitter:
         self._store(write.buffer, base, write.offset, value, write.masked)
 
     def _store(self, buffer: Buffer, base: Base, offset: int, value: str, masked: bool) -> None:
-        if masked and self._is_divergent:
+        if (masked and self._is_divergent) or self._memory.is_guarded(buffer):
             kind, old = self._memory.type(buffer), self._memory.load(buffer, base, offset)
             value = self._f.operation(Op.SELECT, kind, kind, self._values.mask, value, old)
         self._memory.store(buffer, base, offset, value)

@@ -34,6 +34,9 @@ class Memory:
     def owner(self, buffer: Buffer) -> Buffer:
         return self._storage.owners.get(buffer, buffer)
 
+    def is_guarded(self, buffer: Buffer) -> bool:
+        return buffer in self._storage.guarded
+
     def load(self, buffer: Buffer, base: Base, offset: int) -> str:
         f, kind = self._f, self.type(buffer)
         if self._is_in_registers(buffer):

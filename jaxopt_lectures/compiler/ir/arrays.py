@@ -227,6 +227,18 @@ def nodes_in(block: Block) -> Iterator[Node]:
         yield node
 
 
+def overwritten(node: Node) -> Sequence[Node]:
+    """The operands whose memory its result may take over."""
+    if isinstance(node, Update | Scatter):
+        return node.operands[:1]
+    if isinstance(node, While | Scan):
+        inner = {x for own in node.body.nodes for x in overwritten(own)}
+        return [
+            x for x, own in zip(node.operands, node.body.parameters, strict=False) if own in inner
+        ]
+    return [x for block in node.blocks for own in block.nodes for x in overwritten(own)]
+
+
 class Reads:
     """Finds what nodes and blocks read. It remembers blocks, which must not change meanwhile."""
 

@@ -104,11 +104,6 @@ def _block(
         g.failed = outer
 
 
-def _fail_if(g: Lowering, condition: Node) -> None:
-    assert g.failed is not None
-    g.failed = condition if g.failed is g.flag(False) else g.map(operator.or_, g.failed, condition)
-
-
 @rule("cond", ignores="branches_platforms", is_call=True)
 def _cond(g: Lowering, out: Any, which: Node, *xs: Node, branches: Any) -> Nodes:
     if (known := fill_of(which)) is not None and not any(map(only_raises, branches)):
@@ -117,7 +112,7 @@ def _cond(g: Lowering, out: Any, which: Node, *xs: Node, branches: Any) -> Nodes
     if is_cast and which.operands[0].dtype == BOOL and len(branches) == 2:
         which = which.operands[0]
     if g.failed is not None and list(map(only_raises, branches)) == [False, True]:
-        _fail_if(g, g.map(_is_set, which))
+        g.fail_if(g.map(_is_set, which))
         return g.evaluate(branches[0], xs)
     if len(branches) == 1:
         return g.evaluate(branches[0], xs)
@@ -134,7 +129,7 @@ def _choose(g: Lowering, out: Any, which: Node, cases: Sequence[Callable[[Nodes]
         block.results.append(flag or g.flag(False))
     found = g.add_compound(Switch(NOTHING, (which,), [*out, *[_FLAG] * any(flags)], list(blocks)))
     if any(flags):
-        _fail_if(g, found.pop())
+        g.fail_if(found.pop())
     return found
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -89,6 +90,11 @@ class GraphBuilder:
         check_node(node)
         self.block.nodes.append(node)
         return node
+
+    def fail_if(self, condition: Node) -> None:
+        assert self.failed is not None
+        is_first = self.failed is self.flag(False)
+        self.failed = condition if is_first else self.map(operator.or_, self.failed, condition)
 
     # Constants and functions of entries.
 

@@ -17,7 +17,7 @@ from jaxopt_lectures.compiler.ir.verifier import Malformed
 from jaxopt_lectures.compiler.lowering.graph import GraphBuilder
 from jaxopt_lectures.compiler.lowering.rules import RULES, rule
 from jaxopt_lectures.tracing.lines import users_line
-from jaxopt_lectures.tracing.quirks import open_jaxpr
+from jaxopt_lectures.tracing.quirks import open_jaxpr, tinygp_checks_order
 
 OPAQUE = np.dtype("V")  # Stands for any dtype that kernels lack.
 
@@ -141,6 +141,9 @@ class Lowering(GraphBuilder):
 
     def _by_rule(self, eqn: JaxprEqn, kinds: list[ArrayType], xs: list[Node]) -> list[Node]:
         name = eqn.primitive.name
+        if self.failed and tinygp_checks_order(eqn):
+            self.fail_if(self.decomposed(_is_unsorted, self.failed.type, xs))
+            return []
         if "callback" in name or "debug" in name:
             raise Unsupported("it calls back into Python")
         if name not in RULES:
@@ -204,6 +207,10 @@ def decomposition(names: str, ignores: str = "") -> Callable[[Any], Any]:
         return function
 
     return register
+
+
+def _is_unsorted(x: jax.Array) -> jax.Array:
+    return (x[..., 1:] < x[..., :-1]).any()
 
 
 def _live_equations(jaxpr: Any) -> tuple[list[JaxprEqn], collections.Counter[Any]]:

@@ -1,2 +1,2 @@
-"""Analyses and rewrites: `pruning` and `hoisting` of the graph, and the rest of the scheduled
-program, in the order that `pipeline.py` runs them."""
+"""Analyses and rewrites: `pruning`, `hoisting` and `ordering` of the graph, and the rest of the
+scheduled program, in the order that `pipeline.py` runs them."""

@@ -34,31 +34,52 @@ class Storage:
         owners: For each that is not in registers, the one that stands for all that share with it.
         offsets: For each such owner in scratch memory, its first byte.
         scratch: The bytes that one group of lanes needs.
+        guarded: Those in which every write must spare the lanes that are not active.
     """
 
     owners: dict[Buffer, Buffer]
     offsets: dict[Buffer, int]
     scratch: int
+    guarded: set[Buffer] = dataclasses.field(default_factory=set)
+
+
+class _Classes:
+    """Sets of buffers that share their memory, each with an owner that stands for it."""
+
+    def __init__(self, buffers: Iterable[Buffer], varying: set[Any]) -> None:
+        self._varying = varying
+        self.owners = {buffer: buffer for buffer in buffers}
+        self.members = {buffer: [buffer] for buffer in self.owners}
+
+    def size(self, owner: Buffer) -> int:
+        return max(buffer.size for buffer in self.members[owner])
+
+    def merge(self, pair: Iterable[Buffer], conflicts: dict[Buffer, set[Buffer]]) -> bool:
+        a, b = sorted((self.owners[x] for x in pair), key=lambda buffer: buffer.argument is None)
+        is_alike = a.dtype == b.dtype and (a in self._varying) == (b in self._varying)
+        is_free = b.argument is None and (a.argument is None or self.size(b) <= a.size)
+        if a is b or not (is_alike and is_free):
+            return False
+        if not all(conflicts[x].isdisjoint(self.members[b]) for x in self.members[a]):
+            return False
+        self.owners.update(dict.fromkeys(self.members[b], a))
+        self.members[a] += self.members.pop(b)
+        return True
 
 
 def assign_storage(program: Region, placement: Placement, varying: set[Any], lanes: int) -> Storage:
-    liveness = _Liveness(placement, varying, _in_memory(program, placement))
-    outputs = {buffer for buffer in liveness.buffers if buffer.argument is not None}
-    liveness.before_region(program, (), outputs, set(), None)
-    conflicts = liveness.conflicts
-    owners = {buffer: buffer for buffer in liveness.buffers}
-    members = {buffer: [buffer] for buffer in liveness.buffers}
-    sizes = {buffer: buffer.size for buffer in liveness.buffers}
-
-    for pair in (*liveness.copies, *liveness.updates):
-        a, b = sorted((owners[x] for x in pair), key=lambda buffer: buffer.argument is None)
-        is_alike = a.dtype == b.dtype and (a in varying) == (b in varying)
-        is_free = b.argument is None and (a.argument is None or sizes[b] <= a.size)
-        if a is not b and is_alike and is_free and conflicts[a].isdisjoint(members[b]):
-            owners.update(dict.fromkeys(members[b], a))
-            members[a] += members.pop(b)
-            conflicts[a] |= conflicts[b]
-            sizes[a] = max(sizes[a], sizes[b])
+    buffers = _in_memory(program, placement)
+    liveness, classes = _Liveness(program, placement, varying, buffers), _Classes(buffers, varying)
+    owners, members = classes.owners, classes.members
+    for pair in liveness.copies:
+        classes.merge(pair, liveness.conflicts)
+    guarded = _keep_updates_in_place(program, placement, classes, varying)
+    for pair in liveness.updates:
+        if guarded.isdisjoint(pair):
+            classes.merge(pair, liveness.conflicts)
+    conflicts = {
+        a: set().union(*(liveness.conflicts[x] for x in own)) for a, own in members.items()
+    }
     for a, b in liveness.updates:  # Sharing only a part would let a write overtake the reads.
         conflicts[owners[a]].add(b)
         conflicts[owners[b]].add(a)
@@ -66,7 +87,10 @@ def assign_storage(program: Region, placement: Placement, varying: set[Any], lan
     spans: dict[Buffer, tuple[int, int]] = {}
     lengths = {
         owner: -(
-            -sizes[owner] * owner.dtype.itemsize * (lanes if owner in varying else 1) // _ALIGNMENT
+            -classes.size(owner)
+            * owner.dtype.itemsize
+            * (lanes if owner in varying else 1)
+            // _ALIGNMENT
         )
         for owner in members
         if owner.argument is None
@@ -75,7 +99,27 @@ def assign_storage(program: Region, placement: Placement, varying: set[Any], lan
         taken = sorted(spans[owners[x]] for x in conflicts[owner] if owners[x] in spans)
         spans[owner] = _first_gap(taken, lengths[owner] * _ALIGNMENT)
     offsets = {owner: first for owner, (first, _) in spans.items()}
-    return Storage(owners, offsets, max((end for _, end in spans.values()), default=0))
+    return Storage(owners, offsets, max((end for _, end in spans.values()), default=0), guarded)
+
+
+def _keep_updates_in_place(
+    program: Region, placement: Placement, classes: _Classes, varying: set[Any]
+) -> set[Buffer]:
+    """Spare an array that is updated by index its copy where some lanes leave a loop or a branch.
+
+    If every write to it is masked, each lane sees only its own program, and so it is enough that
+    nothing conflicts in that. Gives the buffers whose writes must be.
+    """
+    nests = (s for s in walk(program) if isinstance(s, Nest) and s.is_ordered)
+    updated = {x for nest in nests for x in targets(nest) if x in varying and x in classes.owners}
+    guarded: set[Buffer] = set()
+    if updated:
+        alone = _Liveness(program, placement, set(), {x: k for k, x in enumerate(classes.owners)})
+        for pair in [*reversed(alone.copies), *alone.copies]:
+            together = [x for own in pair for x in classes.members[classes.owners[own]]]
+            if not updated.isdisjoint(together) and classes.merge(pair, alone.conflicts):
+                guarded.update(together)
+    return guarded
 
 
 def _first_gap(taken: list[tuple[int, int]], length: int) -> tuple[int, int]:
@@ -115,13 +159,17 @@ class _Liveness:
         updates: Pairs of which a loop reads one just where it writes the other.
     """
 
-    def __init__(self, placement: Placement, varying: set[Any], buffers: dict[Buffer, int]) -> None:
+    def __init__(
+        self, program: Region, placement: Placement, varying: set[Any], buffers: dict[Buffer, int]
+    ) -> None:
         self._placement, self._varying, self.buffers = placement, varying, buffers
         self.conflicts: dict[Buffer, set[Buffer]] = collections.defaultdict(set)
         self.copies: dict[tuple[Buffer, Buffer], None] = {}
         self.updates: dict[tuple[Buffer, Buffer], None] = {}
         self._at_loop_start: dict[Loop, set[Buffer]] = {}
         self._first_writes: dict[Region, dict[Statement, set[Buffer]]] = {}
+        outputs = {buffer for buffer in buffers if buffer.argument is not None}
+        self.before_region(program, (), outputs, set(), None)
 
     def before_region(
         self,
@@ -188,7 +236,8 @@ class _Liveness:
         self._note_conflicts(writes, live | writes.keys())
         for target, written in writes.items():
             for source in sorted(reads, key=self.buffers.__getitem__):
-                if reads[source] <= written and not nest.is_ordered:
+                # Outside a loop, what a write may replace is loaded before it.
+                if not nest.counters or (reads[source] <= written and not nest.is_ordered):
                     self.updates[target, source] = None
                 else:
                     self._note_conflicts([target], {source})

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from jaxopt_lectures.compiler.ir import arrays
-from jaxopt_lectures.compiler.ir.arrays import Block, Node, Reads, Table
+from jaxopt_lectures.compiler.ir.arrays import Block, Node, Reads, Table, overwritten
 from jaxopt_lectures.compiler.ir.scalars import constant
 from jaxopt_lectures.compiler.ir.statements import table_of
 from jaxopt_lectures.compiler.schedule.builder import Array, Builder
@@ -40,7 +40,7 @@ class Frame:
         self._values: dict[Node, Array] = {}
         self.parts: dict[Node, Sequence[Array]] = {}
         self._uses = self.reads.counts(block)
-        self._at_risk = {x for node in block.nodes for x in _overwritten(node) if b.looped(x.shape)}
+        self._at_risk = {x for node in block.nodes for x in overwritten(node) if b.looped(x.shape)}
         if outer:
             self.bind(captured := self.reads.captured(block), outer.read(captured))
 
@@ -99,15 +99,3 @@ class Frame:
             else:
                 self._tables[node] = b.filled(node.shape, constant(node.values, node.dtype))
         return self._tables[node]
-
-
-def _overwritten(node: Node) -> Sequence[Node]:
-    """The operands whose memory its result may take over."""
-    if isinstance(node, arrays.Update | arrays.Scatter):
-        return node.operands[:1]
-    if isinstance(node, arrays.While | arrays.Scan):
-        inner = {x for own in node.body.nodes for x in _overwritten(own)}
-        return [
-            x for x, own in zip(node.operands, node.body.parameters, strict=False) if own in inner
-        ]
-    return [x for block in node.blocks for own in block.nodes for x in _overwritten(own)]
