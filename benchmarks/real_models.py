@@ -207,7 +207,7 @@ def cooling_fin(count: int = 2048) -> Model:
 
 
 def impedance(count: int = 2048) -> Model:
-    """A ladder of three cells with constant phase, by a complex system at each of 20 frequencies."""
+    """A ladder of three cells with constant phase, a complex system at each of 20 frequencies."""
     s = 1j * np.geomspace(0.01, 100, 20)
     chain = np.array([[1, -1, 0], [-1, 2, -1], [0, -1, 1]])
 

@@ -13,6 +13,7 @@ from jaxopt_lectures.compiler.calls.rows import count_rows
 from jaxopt_lectures.compiler.footprint import footprint
 from jaxopt_lectures.compiler.ir.scalars import Unsupported
 from jaxopt_lectures.compiler.kernels import (
+    NO_KERNEL,
     Kernel,
     Request,
     faults_as_refusals,
@@ -138,8 +139,9 @@ class TracedFunction:
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def call_once(function: Any, inputs: PyTree, request: Request | None) -> PyTree:
     """`function(inputs)`. Under `vmap`, a kernel takes all the rows at once."""
-    if request is not None:
-        program = TracedFunction(function, Batch.of(inputs))
-        if program.may_be_kernel(request):
-            return program.call(request)
-    return on_xla(function, inputs)
+    program = TracedFunction(function, Batch.of(inputs))
+    if request is not None and program.may_be_kernel(request):
+        return program.call(request)
+    if setting("jax_disable_jit") or program.closes_over_tracer or program.jaxpr.effects:
+        return on_xla(function, inputs)
+    return program.call(NO_KERNEL)

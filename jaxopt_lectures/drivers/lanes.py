@@ -17,6 +17,7 @@ from jaxopt_lectures.drivers.engines import TracedFunction
 from jaxopt_lectures.drivers.loop import Progress, run
 from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.pytrees.trees import blank, get_row, select, set_row
+from jaxopt_lectures.tracing.skipping import skipping
 
 
 def one_by_one(batch: Batch, count: jax.Array, room: int) -> Result:
@@ -42,9 +43,8 @@ def vmapped(batch: Batch, count: jax.Array, room: int, width: int, stride: int) 
     def in_lanes(rows: jax.Array, method: str) -> Callable[..., Any]:
         index = jnp.minimum(rows, count - 1)  # A lane past the end repeats the last solve.
         own = jax.tree.map(lambda leaf: jnp.take(leaf, index, axis=0, mode="clip"), batch.rows)
-        return lambda *rest: jax.vmap(lambda own, *rest: getattr(batch.inputs(own), method)(*rest))(
-            own, *rest
-        )
+        one = skipping(lambda own, *rest: getattr(batch.inputs(own), method)(*rest))
+        return functools.partial(jax.vmap(one), own)
 
     def take_steps(rows: jax.Array, lanes: Progress) -> Progress:
         step = in_lanes(rows, "step")

@@ -34,6 +34,12 @@ def while_operands(xs: Sequence[Any], cond_nconsts: int, body_nconsts: int) -> t
     return list(xs[:cond_nconsts]), list(xs[cond_nconsts:first]), list(xs[first:])
 
 
+def solve_operands(xs: Sequence[Any], const_lengths: Any) -> list[Any]:
+    """Of those of a `custom_linear_solve`, what its `solve` takes."""
+    first = const_lengths.matvec + const_lengths.vecmat
+    return [*xs[first : first + const_lengths.solve], *xs[sum(const_lengths) :]]
+
+
 def runs_at_most_once(cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, **_: Any) -> bool:
     """Whether a `while` tests a carried flag that its body sets to False."""
     test, body = open_jaxpr(cond_jaxpr)[0], open_jaxpr(body_jaxpr)[0]

@@ -25,6 +25,7 @@ from jaxopt_lectures.tracing.integers import becomes_float, evaluate_without_ove
 from jaxopt_lectures.tracing.masks import evaluate_with_choices, has_mask
 from jaxopt_lectures.tracing.quirks import setting, with_constants_as_arguments
 from jaxopt_lectures.tracing.singularities import evaluate_with_finite_slopes, may_be_singular
+from jaxopt_lectures.tracing.skipping import USERS
 
 _UNTRACEABLE = (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError)
 _ADVICE = (
@@ -54,7 +55,8 @@ class ComparableJaxpr:
 
     def __call__(self, *operands: Any) -> list[Any]:
         _note_use(self)
-        return (as_checked(self._repaired) if self._has_check else self._repaired)(*operands)
+        with jax.named_scope(USERS):
+            return (as_checked(self._repaired) if self._has_check else self._repaired)(*operands)
 
     @functools.cached_property
     def _has_check(self) -> bool:

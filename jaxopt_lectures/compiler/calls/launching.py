@@ -26,6 +26,7 @@ from jaxopt_lectures.compiler.kernels import Kernel, Request, faults_as_refusals
 from jaxopt_lectures.compiler.targets.cpu import CpuKernel
 from jaxopt_lectures.compiler.targets.ffi import Launch
 from jaxopt_lectures.pytrees.trees import bits_of, from_bits, key_type, shape_of_bits
+from jaxopt_lectures.tracing.skipping import skipping
 from jaxopt_lectures.tracing.unbatching import may_call_lapack, unbatched
 
 
@@ -34,7 +35,8 @@ def _lower(context: Any, *operands: Any, jaxpr: Any, mapped: Mapped, request: Re
     is_spread = getattr(module.axis_context, "num_devices", 1) > 1
 
     def plain(*xs: Any) -> Any:
-        return in_xla(jaxpr, xs, mapped, all_at_once if is_spread else map_rows)
+        over = all_at_once if is_spread else map_rows
+        return in_xla(jaxpr, xs, mapped, lambda function, own: over(skipping(function), own))
 
     def one_matrix_at_a_time(*xs: Any) -> Any:
         return jaxpr_as_fun(unbatched(jax.make_jaxpr(plain)(*xs)))(*xs)

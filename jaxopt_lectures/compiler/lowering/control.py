@@ -31,7 +31,7 @@ from jaxopt_lectures.compiler.lowering.interpreter import Lowering
 from jaxopt_lectures.compiler.lowering.rules import refuse_unless, rule
 from jaxopt_lectures.tracing.checks import CHECKED, only_raises
 from jaxopt_lectures.tracing.quirks import open_jaxpr, scan_counts
-from jaxopt_lectures.tracing.rewriting import runs_at_most_once, while_operands
+from jaxopt_lectures.tracing.rewriting import runs_at_most_once, solve_operands, while_operands
 
 _OF_JIT = """compiler_options_kvs ctx_mesh donated_invars in_layouts in_shardings inline keep_unused
     out_layouts out_shardings"""
@@ -79,9 +79,7 @@ def _custom_vmap(g: Lowering, out: Any, *xs: Node, call: Any) -> Nodes:
 
 @rule("custom_linear_solve", is_call=True)
 def _linear_solve(g: Lowering, out: Any, *xs: Node, const_lengths: Any, jaxprs: Any) -> Nodes:
-    first = const_lengths.matvec + const_lengths.vecmat
-    arguments = (*xs[first : first + const_lengths.solve], *xs[sum(const_lengths) :])
-    return g.evaluate(jaxprs.solve, arguments)
+    return g.evaluate(jaxprs.solve, solve_operands(xs, const_lengths))
 
 
 @rule("platform_index")

@@ -1,0 +1,116 @@
+"""Rewrites a solver that is about to be vmapped, so that a branch which no lane takes is skipped.
+
+`vmap` would run every branch in every step, and XLA would move the work of a `when` out of its
+loop. The user's own function is left as it is, and the result has no derivatives.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params
+
+from jaxopt_lectures.pytrees.trees import blank, in_any_lane, select
+from jaxopt_lectures.tracing.quirks import bind, open_jaxpr
+from jaxopt_lectures.tracing.rewriting import runs_at_most_once, solve_operands, while_operands
+
+USERS = "users_function"  # The name of the scope that it is traced in.
+
+_FEW = 24  # Equations, which cost less than a branch around them.
+_SHORT = 16  # Terms of a sum that is written out.
+
+
+def skipping(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        found = evaluate_skipping(closed, *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(shapes), found)
+
+    return call
+
+
+def evaluate_skipping(closed: Any, *operands: Any, is_active: Any = True) -> list[Any]:
+    """The outputs mean nothing in a lane that is not active."""
+    jaxpr, constants = open_jaxpr(closed)
+    if not any(map(_is_rewritten, jaxpr.eqns)):
+        return jax.core.eval_jaxpr(jaxpr, constants, *operands)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [x.val if isinstance(x, Literal) else values[x] for x in atoms]
+
+    for eqn in jaxpr.eqns:
+        xs = read(eqn.invars)
+        found = _equation(eqn, xs, is_active) if _is_rewritten(eqn) else bind(eqn, xs)
+        values.update(zip(eqn.outvars, found, strict=True))
+    return read(jaxpr.outvars)
+
+
+def _is_rewritten(eqn: Any) -> bool:
+    name = eqn.primitive.name
+    if name not in ("cond", "while", "jit", "custom_linear_solve", "reduce_sum"):
+        return False
+    if USERS in str(eqn.source_info.name_stack) or eqn.params.get("branches_platforms"):
+        return False
+    if name == "reduce_sum":
+        shape, axes = eqn.invars[0].aval.shape, eqn.params["axes"]
+        return len(shape) == 2 and len(axes) == 1 and shape[axes[0]] in range(1, _SHORT + 1)
+    inner = (own for jaxpr in jaxprs_in_params(eqn.params) for own in jaxpr.eqns)
+    is_branch = name == "cond" or (name == "while" and runs_at_most_once(**eqn.params))
+    return is_branch or any(map(_is_rewritten, inner))
+
+
+def _equation(eqn: Any, xs: list[Any], is_active: Any) -> list[Any]:
+    name, params = eqn.primitive.name, eqn.params
+    if name == "reduce_sum":  # XLA would call a library that is slow on short axes.
+        return [functools.reduce(lax.add, jnp.unstack(xs[0], axis=params["axes"][0]))]
+    if name == "jit":
+        return evaluate_skipping(params["jaxpr"], *xs, is_active=is_active)
+    if name == "custom_linear_solve":
+        own = solve_operands(xs, params["const_lengths"])
+        return evaluate_skipping(params["jaxprs"].solve, *own, is_active=is_active)
+    if name == "cond":
+        (k, first), *rest = sorted(enumerate(params["branches"]), key=lambda own: _length(own[1]))
+        if _length(first) <= _FEW:
+            found = jaxpr_as_fun(first)(*xs[1:])
+        else:
+            found, rest = blank(first.out_avals), [(k, first), *rest]
+        for k, branch in rest:
+            found = _where(is_active & (xs[0] == k), branch, xs[1:], found)
+        return found
+    for_test, for_body, start = while_operands(xs, params["cond_nconsts"], params["body_nconsts"])
+
+    def holds(values: list[Any]) -> Any:
+        return jaxpr_as_fun(params["cond_jaxpr"])(*for_test, *values)[0]
+
+    def step(values: list[Any]) -> list[Any]:
+        own = is_active & holds(values)
+        return evaluate_skipping(params["body_jaxpr"], *for_body, *values, is_active=own)
+
+    if runs_at_most_once(**params):
+        return _where(is_active & holds(start), params["body_jaxpr"], [*for_body, *start], start)
+    return lax.while_loop(holds, step, start)
+
+
+def _where(is_taken: Any, branch: Any, operands: Sequence[Any], otherwise: list[Any]) -> list[Any]:
+    def take() -> list[Any]:
+        return select(is_taken, evaluate_skipping(branch, *operands, is_active=is_taken), otherwise)
+
+    return (
+        take()
+        if _length(branch) <= _FEW
+        else lax.cond(in_any_lane(is_taken), take, lambda: otherwise)
+    )
+
+
+def _length(closed: Any) -> int:
+    """A loop or a product counts as long."""
+    return sum(
+        1
+        + sum(map(_length, jaxprs_in_params(eqn.params)))
+        + _FEW * (eqn.primitive.name in ("while", "scan", "dot_general"))
+        for eqn in open_jaxpr(closed)[0].eqns
+    )
