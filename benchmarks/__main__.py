@@ -10,6 +10,7 @@ NEEDS = {
     "first_calls": [],
     "large_problem": ["optimistix"],
     "batch_fit": ["optimistix"],
+    "models": ["optimistix", "diffrax", "lineax", "tinygp", "numpyro"],
     "arithmetic": ["optimistix"],
     "laboratory": ["iminuit"],
     "inner_solves": ["optimistix"],

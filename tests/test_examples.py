@@ -34,6 +34,10 @@ def test_decay_maps_have_honest_error_bars(tmp_path, quick_compilation):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+def test_drug_levels_have_honest_error_bars():
+    assert example("drug_levels")(patients=400) == pytest.approx(0.683, abs=0.06)
+
+
 @pytest.mark.exhaustive
 def test_the_tuned_ridge_is_the_best_on_a_grid():
     tuned, on_grid = example("tune_ridge")()

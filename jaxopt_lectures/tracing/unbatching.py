@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
@@ -47,14 +48,23 @@ def _equation(eqn: JaxprEqn) -> JaxprEqn:
         eqn = _as_call(eqn, written_out(eqn.primitive, eqn.params))
     elif name in _LAPACK and math.prod(batch := avals[0].shape[: -_LAPACK[name]]) > 1:  # type: ignore[attr-defined]
         return _as_call(eqn, functools.partial(_in_turn, eqn, batch))
+    elif name == "svd":
+        return _as_call(eqn, functools.partial(_guarded, eqn))
     params = {key: unbatched(value) for key, value in eqn.params.items()}
     return eqn if _are_same(eqn.params.values(), params.values()) else eqn.replace(params=params)
 
 
 def _in_turn(eqn: JaxprEqn, batch: tuple[int, ...], *operands: jax.Array) -> Any:
     rows = [lax.collapse(x, 0, len(batch)) for x in operands]
-    found = lax.map(lambda row: eqn.primitive.bind(*row, **eqn.params), rows)
+    found = lax.map(lambda row: _guarded(eqn, *row), rows)
     return jax.tree.map(lambda y: y.reshape(*batch, *y.shape[1:]), found)
+
+
+def _guarded(eqn: JaxprEqn, first: jax.Array, *rest: jax.Array) -> Any:
+    """LAPACK's SVD of a matrix with an infinite entry never ends."""
+    if eqn.primitive.name == "svd":
+        first = jnp.where(jnp.isinf(first), jnp.nan, first)
+    return eqn.primitive.bind(first, *rest, **eqn.params)
 
 
 def _as_call(eqn: JaxprEqn, function: Any) -> JaxprEqn:

@@ -122,7 +122,7 @@ def _incomplete_beta(a: jax.Array, b: jax.Array, x: jax.Array) -> jax.Array:
     all_at_zero, all_at_one = (a == 0) | (b == np.inf), (b == 0) | (a == np.inf)
     found = jnp.where(is_low, tail, 1 - tail)
     found = jnp.where(all_at_zero | all_at_one, all_at_zero, found)
-    found = jnp.where((x == 0) | (x == 1), x, found)
+    found = jnp.where((x == 0) | (x == 1), abs(x), found)
     is_valid = (a >= 0) & (b >= 0) & (x >= 0) & (x <= 1) & ~(all_at_zero & all_at_one)
     return jnp.where(is_valid, found, np.nan)
 
@@ -144,8 +144,8 @@ def _zeta(s: Any, q: jax.Array) -> jax.Array:
         series += float(numbers[k]) / math.factorial(k)
     last = far**-s
     found = total + jnp.where(last == 0, 0, last * (far / (s - 1) + 0.5 + s * inverse * series))
-    found = jnp.where((q <= 0) & _is_whole(q), jnp.where(_is_whole(s / 2), np.inf, np.nan), found)
     found = jnp.where((s < 1) | ((q <= 0) & ~_is_whole(s)), np.nan, found)
+    found = jnp.where((q <= 0) & _is_whole(q), jnp.where(_is_whole(s / 2), np.inf, np.nan), found)
     return jnp.where(s == 1, np.inf, found)
 
 

@@ -39,6 +39,7 @@ def _cumulative(combine: Callable[..., Any], x: jax.Array, *, axis: int, reverse
 def _cumulative_sum(x: jax.Array, *, axis: int, reverse: bool) -> Any:
     if x.dtype in (np.float32, np.complex64) and x.shape[axis] > _LONGEST_PLAIN_SUM:
         x = x.astype(np.promote_types(x.dtype, np.float64))  # Or its rounding would pile up.
+    x = jnp.where(x == 0, 0, x) if x.dtype.kind == "f" else x  # XLA's sums are never −0.
     return _cumulative(lax.add, x, axis=axis, reverse=reverse)
 
 

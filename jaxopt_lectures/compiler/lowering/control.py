@@ -114,14 +114,14 @@ def _cond(g: Lowering, out: Any, which: Node, *xs: Node, branches: Any) -> Nodes
         return g.evaluate(branches[0], xs)
     if len(branches) == 1:
         return g.evaluate(branches[0], xs)
-    return _choose(g, out, which, [lambda _, own=own: g.evaluate(own, xs) for own in branches])  # type: ignore[misc]
+    return choose(g, out, which, [lambda _, own=own: g.evaluate(own, xs) for own in branches])  # type: ignore[misc]
 
 
 def _is_set(index: Expr) -> Expr:
     return ~equal(index, 0)
 
 
-def _choose(g: Lowering, out: Any, which: Node, cases: Sequence[Callable[[Nodes], Nodes]]) -> Nodes:
+def choose(g: Lowering, out: Any, which: Node, cases: Sequence[Callable[[Nodes], Nodes]]) -> Nodes:
     blocks, flags = zip(*(_block(g, (), case) for case in cases), strict=True)
     for block, flag in zip(blocks, flags, strict=True) if any(flags) else ():
         block.results.append(flag or g.flag(False))
@@ -188,7 +188,7 @@ def _while(
     if cond_jaxpr.out_avals[0].shape:
         return _while_any(g, start, test, step)
     if runs_at_most_once(cond_jaxpr, body_jaxpr, cond_nconsts):
-        return _choose(g, out, test(start), [lambda _: start, lambda _: step(start)])
+        return choose(g, out, test(start), [lambda _: start, lambda _: step(start)])
     return _repeat(g, start, test, step)
 
 

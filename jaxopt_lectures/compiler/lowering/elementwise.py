@@ -46,9 +46,9 @@ def factors_of(x: Node) -> tuple[Node, ...] | None:
 
 
 def _is_mask(x: Node) -> bool:
-    """Whether it holds booleans that were converted, and perhaps moved but not repeated."""
-    if isinstance(x, View | Reshape):
-        return x.size <= x.operands[0].size and _is_mask(x.operands[0])
+    """Whether it holds booleans that were converted, and perhaps reshaped."""
+    if isinstance(x, Reshape):
+        return _is_mask(x.operands[0])
     is_cast = isinstance(x, Map) and getattr(x.function, "func", None) is arithmetic.cast
     return is_cast and x.operands[0].dtype == bool
 

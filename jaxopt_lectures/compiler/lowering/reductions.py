@@ -8,11 +8,14 @@ import numpy as np
 from jax import lax
 
 from jaxopt_lectures.compiler.functions.arithmetic import identity_of, scalar_rule
+from jaxopt_lectures.compiler.ir import scalars
 from jaxopt_lectures.compiler.ir.arrays import ArrayType, Node, Reduce, Stride
 from jaxopt_lectures.compiler.ir.indices import Shape
-from jaxopt_lectures.compiler.ir.scalars import FLOAT32, FLOAT64, Constant, Op, parts
+from jaxopt_lectures.compiler.ir.scalars import BOOL, FLOAT32, FLOAT64, Constant, Expr, Op, parts
+from jaxopt_lectures.compiler.lowering.control import choose
 from jaxopt_lectures.compiler.lowering.elementwise import converted, factors_of, mask_times
 from jaxopt_lectures.compiler.lowering.graph import GraphBuilder
+from jaxopt_lectures.compiler.lowering.interpreter import Lowering
 from jaxopt_lectures.compiler.lowering.rules import refuse_unless, rule
 
 _ALGORITHMS = {"F32_F32_F32": FLOAT32, "F64_F64_F64": FLOAT64}
@@ -125,9 +128,13 @@ def _dot_general(
     return _product(g, out, tuple(x.shape[axis] for axis in summed[0]), (x, y), axes, precision)
 
 
+def _or_zero(is_kept: Expr, x: Expr) -> Expr:
+    return scalars.select(is_kept, x, 0)
+
+
 @rule("conv_general_dilated", ignores="preferred_element_type")
 def _convolve(
-    g: GraphBuilder,
+    g: Lowering,
     out: ArrayType,
     x: Node,
     weights: Node,
@@ -144,11 +151,7 @@ def _convolve(
     """Over the axes: example, group, output in it, places; and summed, input and window."""
     x_order, weights_order, out_order = dimension_numbers
     x, weights = g.transposed(x, x_order), g.transposed(weights, weights_order)
-    x = g.padded(
-        x,
-        g.filled(ArrayType((), x.dtype), 0),
-        _edges([(0, 0)] * 2 + [*padding], (1, 1, *lhs_dilation)),
-    )
+    edges = _edges([(0, 0)] * 2 + [*padding], (1, 1, *lhs_dilation))
     examples, features, *places = (out.shape[axis] for axis in out_order)
     groups, (inputs, *window) = feature_group_count * batch_group_count, weights.shape[1:]
     outputs, rank = features // groups, len(places)
@@ -158,11 +161,33 @@ def _convolve(
     ]
     indices = [Stride(0, ((0, 1), *by_group[0])), Stride(0, ((2 + rank, 1), *by_group[1]))]
     indices += _sliding(window_strides, rhs_dilation, 2, 3 + rank)
-    patches = g.view(x, (examples, groups, *places, inputs, *window), indices)
     weights = g.reshaped(weights, (groups, outputs, inputs, *window))
     summed = list(range(3 + rank, 4 + 2 * rank))
     axes = [0, 1, *range(3, 3 + rank), *summed], [1, 2, *summed]
-    kind = ArrayType((examples, groups, outputs, *places), out.dtype)
-    found = _product(g, kind, (inputs, *window), (patches, weights), axes, precision)
+    kind, reduced = ArrayType((examples, groups, outputs, *places), out.dtype), (inputs, *window)
+
+    def patches(x: Node) -> Node:
+        padded = g.padded(x, g.filled(ArrayType((), x.dtype), 0), edges)
+        return g.view(padded, (examples, groups, *places, *reduced), indices)
+
+    def plain(_: Any = ()) -> list[Node]:
+        return [_product(g, kind, reduced, (patches(x), weights), axes, precision)]
+
+    def without_padding(_: Any) -> list[Node]:
+        """XLA leaves out those terms, which shows if a weight is not finite."""
+        lengths = (*kind.shape, *reduced)
+        is_inside = g.broadcast(patches(g.filled(ArrayType(x.shape, BOOL), True)), lengths, axes[0])
+        own = g.map(_or_zero, is_inside, g.broadcast(weights, lengths, axes[1]))
+        return [
+            _product(g, kind, reduced, (patches(x), own), (axes[0], range(len(lengths))), precision)
+        ]
+
+    if weights.dtype.kind == "f" and np.max(edges) > 0:
+        is_finite = _over_axes(
+            g, ArrayType((), BOOL), Op.AND, g.map(scalars.is_finite, weights), range(3 + rank)
+        )
+        (found,) = choose(g, [kind], is_finite, [without_padding, plain])
+    else:
+        (found,) = plain()
     found = g.reshaped(found, (examples, features, *places))
     return g.transposed(found, np.argsort(out_order).tolist())
