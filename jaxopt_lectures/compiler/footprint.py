@@ -35,6 +35,7 @@ class Footprint:
         float_bytes: The size of the floats that most of its entries are.
         primitives: Their names.
         dense_work: The multiplications in its largest product that uses each entry many times.
+        largest_spectrum: The greatest order of an `eigh` or an `svd`.
         longest_scan: In steps.
         calls_host: Whether it calls Python, other than to raise an error.
     """
@@ -43,6 +44,7 @@ class Footprint:
     float_bytes: int
     primitives: tuple[str, ...]
     dense_work: int
+    largest_spectrum: int
     longest_scan: int
     calls_host: bool
 
@@ -63,12 +65,14 @@ def _measure(jaxpr: Any) -> Footprint:
                 floats[aval.dtype.itemsize // (1 + (kind == "c"))] += _entries(aval)
     primitives = tuple(equations)
     products = equations["dot_general"] + equations["conv_general_dilated"]
+    spectral: list[Any] = [eqn.invars[0].aval for eqn in equations["eigh"] + equations["svd"]]
     lengths = [eqn.params["length"] for eqn in equations["scan"]]
     return Footprint(
         largest=largest,
         float_bytes=max(floats, key=floats.__getitem__, default=4),
         primitives=primitives,
         dense_work=max(map(_dense_work, products), default=0),
+        largest_spectrum=max((min(_known(x.shape[-2:]), default=0) for x in spectral), default=0),
         longest_scan=max(_known(lengths), default=0),
         calls_host=any(
             not all(equinox_raises(eqn) or tinygp_checks_order(eqn) for eqn in own)

@@ -25,9 +25,11 @@ Kernel = CpuKernel | cuda.CudaKernel
 # While this is False, whatever is traced holds no kernel. JAX's caches tell the two apart.
 kernels_allowed = jax.make_user_context(True)
 
-# XLA's threads and blocked products are faster for a single solve with an array of so many
-# entries, and for any with so many multiplications in a dense product.
-_LARGEST_ALONE, _MOST_DENSE_WORK = 2**17, 2**20
+# XLA's threads and libraries are faster for a single solve with an array of so many entries, or
+# with eigenvalues or singular values beyond this order.
+_LARGEST_ALONE, _LARGEST_SPECTRUM_ALONE = 2**17, 16
+# So they are with so many multiplications in a dense product: alone, and in a batch.
+_MOST_DENSE_ALONE, _MOST_DENSE_WORK = 2**20, 2**23
 # With a larger array, so few rows for each core are faster one by one than in a vector.
 _LARGE, _FEW_ROWS = 2**14, 2
 _CACHED_BYTES_A_LANE = 2**18  # A vector of larger solves falls out of the cache.
@@ -156,16 +158,21 @@ def _for_cpu(closed: Any, mapped: Sequence[bool], rows: int | None, request: Req
 
 
 def _check_xla_is_slower(closed: Any, rows: int | None) -> None:
-    needs = footprint(closed)
-    if needs.dense_work >= _MOST_DENSE_WORK:
+    needs, is_alone = footprint(closed), rows in (None, 1)
+    if needs.dense_work >= (most := _MOST_DENSE_ALONE if is_alone else _MOST_DENSE_WORK):
         raise Unsupported(
             f"it has a matrix product of {needs.dense_work:,} multiplications, and XLA is faster "
-            f"from {_MOST_DENSE_WORK:,} on"
+            f"from {most:,} on"
         )
-    if rows in (None, 1) and needs.largest >= _LARGEST_ALONE:
+    if is_alone and needs.largest >= _LARGEST_ALONE:
         raise Unsupported(
             f"it is a single solve with an array of {needs.largest:,} entries, and XLA is faster "
             f"from {_LARGEST_ALONE:,} on"
+        )
+    if is_alone and needs.largest_spectrum > _LARGEST_SPECTRUM_ALONE:
+        raise Unsupported(
+            f"it is a single solve with an `eigh` or `svd` of order {needs.largest_spectrum}, and "
+            f"LAPACK is faster beyond {_LARGEST_SPECTRUM_ALONE}"
         )
 
 

@@ -108,7 +108,7 @@ def test_a_refusal_names_the_size():
 @pytest.mark.parametrize(
     ("function", "x0", "cause"),
     [
-        (lambda W: jnp.sum(jnp.tanh(W @ W)), jl.each(np.ones((2, 128, 128))), "matrix product"),
+        (lambda W: jnp.sum(jnp.tanh(W @ W)), jl.each(np.ones((2, 256, 256))), "matrix product"),
         (rosenbrock, np.ones(200_000), "single solve"),
     ],
 )

@@ -19,7 +19,7 @@ from jaxopt_lectures.linalg.products import diagonal, max_norm, or_one, outer
 from jaxopt_lectures.linalg.svd import rotate_rows
 from jaxopt_lectures.pytrees.trees import get_row
 
-_LARGEST_ROTATED = 48  # Beyond this order, LAPACK is faster than Jacobi's method in lanes.
+_LARGEST_ROTATED = 32  # Beyond this order, LAPACK is faster than Jacobi's method in lanes.
 
 
 def _lengths(x: jax.Array) -> jax.Array:

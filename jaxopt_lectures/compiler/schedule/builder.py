@@ -53,7 +53,7 @@ class Unrolling:
 
     A loop's body holds at most `axis` entries of a large one. A reduction works on so many results
     at once that none waits for the last: on a `tile` of them, or on a `row` if they are adjacent.
-    A product of matrices works on a `square` with that side, unless it is zero.
+    A product of matrices works on a `square` with that side, or a `panel` wide along a row.
     """
 
     entries: int = 40
@@ -61,6 +61,7 @@ class Unrolling:
     tile: int = 8
     row: int = 8
     square: int = 4
+    panel: int = 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

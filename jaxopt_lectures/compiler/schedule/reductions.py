@@ -86,19 +86,30 @@ def _reduce(frame: Frame, node: Reduce, *xs: Array) -> Array:
         return writes
 
     unrolled = math.prod(lengths) // math.prod(lengths[axis] for axis in looped)
-    tiles = _tiles(b, node, outer, order[-1], unrolled) if inner else {}
+    tiles = _tiles(b, node, factors, outer, order[-1], unrolled) if inner else {}
     _in_tiles(b, node, {axis: tiles.get(axis, 1) for axis in outer}, inner, result)
     return b.in_buffer(buffer, *node.type)
 
 
 def _tiles(
-    b: Builder, node: Reduce, outer: Sequence[int], adjacent: int, unrolled: int
+    b: Builder,
+    node: Reduce,
+    xs: Sequence[Array],
+    outer: Sequence[int],
+    adjacent: int,
+    unrolled: int,
 ) -> dict[int, int]:
     """For some of the result's `outer` axes, how many entries along it to work on at once."""
     own = [[axis for axis in outer if axis not in other] for other in node.axes[::-1]]
-    if len(own) == 2 and all(own) and b.unrolling.square and unrolled == 1:
+    if len(own) == 2 and all(own) and unrolled == 1:
         # In a product of matrices, each entry that is loaded then serves a whole row or column.
-        return {axes[-1]: b.unrolling.square for axes in own}
+        sides = {axes[-1]: b.unrolling.square for axes in own}
+        rows = [
+            axes[-1]
+            for x, axes in zip(xs, node.axes, strict=True)
+            if x.buffer and axes[-1] in sides
+        ]
+        return sides | dict.fromkeys(rows[-1:], b.unrolling.panel)
     most = b.unrolling.row if adjacent in outer[-1:] else b.unrolling.tile
     return dict.fromkeys(outer[-1:], max(most // unrolled, 1))
 

@@ -142,7 +142,7 @@ class Cpu:
 
     @property
     def unrolling(self) -> Unrolling:
-        return Unrolling(row=32, tile=4, square=0) if self.vectorises_loops else Unrolling()
+        return Unrolling(row=32, tile=4, panel=16) if self.vectorises_loops else Unrolling()
 
     @property
     def group(self) -> int:
