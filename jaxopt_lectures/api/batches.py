@@ -141,7 +141,7 @@ def multistart(
         warnings.warn(
             "`problem` holds `each`, so `multistart` pairs start i with problem i, and returns the "
             "lowest value among different problems. To solve each problem, use `solve_batch`.",
-            stacklevel=6,
+            stacklevel=7,
         )
     return best_run(
         *_batch(problem, starts if is_each(starts) else each(starts), "starts", solver, **keywords)

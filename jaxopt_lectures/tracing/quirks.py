@@ -60,7 +60,7 @@ def tinygp_checks_order(eqn: JaxprEqn) -> bool:
     if not inspect.isfunction(wrapper := eqn.params.get("callback")):
         return False
     function = inspect.getclosurevars(wrapper).nonlocals.get("callback")
-    name = ".".join(getattr(function, part, "") for part in ("__module__", "__name__"))
+    name = ".".join(str(getattr(function, part, "")) for part in ("__module__", "__name__"))
     return name == "tinygp.solvers.quasisep.solver._check_sorted"
 
 

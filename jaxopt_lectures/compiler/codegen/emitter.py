@@ -207,13 +207,13 @@ class _Emitter:
             if x is not None:
                 values.compute(x, " reassoc contract" if x in sums else "")
 
-    def _overwritten(self, write: Write, unread: dict[Buffer, list[Expr]]) -> list[Expr]:
+    def _overwritten(self, write: Write, unread: dict[Buffer, list[Load]]) -> list[Load]:
         """The loads at this place that may read what `write` replaces."""
         base = () if write.base is None else (write.base,)
         loads = unread.get(self._memory.owner(write.buffer), ())
         return [x for x in loads if x.args != base or x.offset == write.offset]
 
-    def _is_ready(self, write: Write, unread: dict[Buffer, list[Expr]]) -> bool:
+    def _is_ready(self, write: Write, unread: dict[Buffer, list[Load]]) -> bool:
         def is_known(x: Expr) -> bool:
             if isinstance(x, Load):
                 return all(map(is_known, x.args))
@@ -223,7 +223,7 @@ class _Emitter:
             map(is_known, self._overwritten(write, unread))
         )
 
-    def _write(self, write: Write, unread: dict[Buffer, list[Expr]]) -> None:
+    def _write(self, write: Write, unread: dict[Buffer, list[Load]]) -> None:
         for load in self._overwritten(write, unread):
             self._values.get(load)
         kind, base = self._memory.type(write.buffer), self._values.base(write.base)

@@ -207,7 +207,7 @@ def _tridiagonal_solve(*xs: jax.Array, perturb_singular: bool) -> jax.Array:
 
     def forward(row: Any, following: Any) -> Any:
         choose = functools.partial(jnp.where, _size(following[0]) > _size(row[0]))
-        top, bottom = list(map(choose, following, row)), list(map(choose, row, following))
+        top, bottom = jax.tree.map(choose, (following, row), (row, following))
         factor = bottom[0] / top[0]
         d, u, b = (x - factor * y for x, y in zip(bottom[1:], top[1:], strict=True))
         return [d, u, jnp.zeros_like(u), b], top

@@ -121,7 +121,7 @@ def _fft(x: jax.Array, *, fft_type: Any, fft_lengths: Any) -> jax.Array:
         "IRFFT": functools.partial(_to_reals, fft_lengths[-1]),
     }
     is_inverse = fft_type.name.startswith("I")
-    steps = [
+    steps: list[Any] = [
         (axis, _inverse if is_inverse else _transform) for axis in range(-len(fft_lengths), -1)
     ]
     steps.append((-1, last[fft_type.name]))

@@ -135,6 +135,8 @@ def _tall_svd(matrix: jax.Array, is_full: bool) -> tuple[jax.Array, jax.Array, j
     start = (
         jnp.eye(m, m if is_full else n, dtype=matrix.dtype).at[:n, :n].set(table[:, n:].conj().T)
     )
-    signed, *reflections, _ = _householder(table[:, :n].conj().T)
-    right = _product(*reflections, identity * jnp.where(diagonal(signed).real < 0, -1, 1))  # type: ignore[call-arg]
+    signed, right_vectors, right_taus, _ = _householder(table[:, :n].conj().T)
+    right = _product(
+        right_vectors, right_taus, identity * jnp.where(diagonal(signed).real < 0, -1, 1)
+    )
     return values[order] * unit, _product(vectors, taus, start), right.conj().T

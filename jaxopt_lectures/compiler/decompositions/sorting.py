@@ -56,7 +56,7 @@ def _merge_exchange(keys: list[jax.Array]) -> list[jax.Array]:
     for p in powers:
         rounds += [(p, 0, p), *((p, p, q - p) for q in powers if q > p)]
 
-    def one_round(keys: list[jax.Array], setting: jax.Array) -> tuple[list[jax.Array], None]:
+    def one_round(keys: list[jax.Array], setting: Any) -> tuple[list[jax.Array], None]:
         p, r, d = setting
 
         def exchange(carry: Any) -> Any:

@@ -114,7 +114,7 @@ def _cond(g: Lowering, out: Any, which: Node, *xs: Node, branches: Any) -> Nodes
         return g.evaluate(branches[0], xs)
     if len(branches) == 1:
         return g.evaluate(branches[0], xs)
-    return choose(g, out, which, [lambda _, own=own: g.evaluate(own, xs) for own in branches])  # type: ignore[misc]
+    return choose(g, out, which, [lambda _, own=own: g.evaluate(own, xs) for own in branches])
 
 
 def _is_set(index: Expr) -> Expr:

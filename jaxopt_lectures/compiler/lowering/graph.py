@@ -79,7 +79,8 @@ class GraphBuilder:
     def add(self, node: Node) -> Node:
         if not node.size:
             return self.filled(node.type, 0)
-        key = (type(node), *[getattr(node, name) for name in _attributes(type(node))])
+        kind: Any = type(node)
+        key = (kind, *[getattr(node, name) for name in _attributes(kind)])
         return self.once(key, lambda: self._append(node))
 
     def add_compound(self, node: Compound) -> list[Node]:

@@ -18,7 +18,7 @@ from jaxopt_lectures.compiler.lowering.graph import GraphBuilder
 from jaxopt_lectures.compiler.lowering.interpreter import Lowering
 from jaxopt_lectures.compiler.lowering.rules import refuse_unless, rule
 
-_ALGORITHMS = {"F32_F32_F32": FLOAT32, "F64_F64_F64": FLOAT64}
+_ALGORITHMS: dict[str, np.dtype] = {"F32_F32_F32": FLOAT32, "F64_F64_F64": FLOAT64}
 
 
 def _identity(g: GraphBuilder, op: Op, kind: ArrayType) -> Node:

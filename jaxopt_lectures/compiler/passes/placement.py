@@ -22,7 +22,7 @@ class Placement:
     """What is computed at each place, in order, and what is loaded there."""
 
     computed: dict[Place, list[Expr]]
-    loaded: dict[Place, set[Expr]]
+    loaded: dict[Place, set[Load]]
 
 
 def inside(place: Place, loops: int) -> Place:

@@ -143,10 +143,12 @@ def _scan(frame: Frame, node: Scan, *start: Array) -> Arrays:
         return [b.filled((), done + 1), *iterate(index_of(done), values[1:])]
 
     inside = list(nodes_in(node.body))
-    shapes = [x.shape for x in (*frame.reads.of(node), *node.types)]
+    shapes = [x.shape for x in frame.reads.of(node)] + [kind.shape for kind in node.types]
     is_short = length * len(inside) <= _MOST_UNROLLED and not any(x.blocks for x in inside)
     if length == 1 or (is_short and not any(map(b.looped, shapes))):
-        end = functools.reduce(lambda values, k: iterate(k, values), range(length), list(start))
+        end: Arrays = start
+        for k in range(length):
+            end = iterate(k, end)
     else:
         _store_inputs(frame, node.blocks)
         zero = b.filled((), constant(0, INT64))

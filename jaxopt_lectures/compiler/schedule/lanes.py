@@ -145,7 +145,8 @@ def _with_refills(
     before, after = nodes[:place], nodes[place + 1 :]
     needed = {x for block in main.blocks for x in frame.reads.captured(block)}
     needed.update(frame.block.results, *map(frame.reads.of, after))
-    lasting, views = [], []  # A view is made again from what it shows, which is never larger.
+    lasting: list[Node] = []
+    views: list[Node] = []  # A view is made again from what it shows, which is never larger.
     for node in reversed(before):
         is_view = isinstance(node, Iota | Reshape | View) and _shows_all(node)
         if node in needed:
