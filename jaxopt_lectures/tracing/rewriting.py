@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from jaxopt_lectures.tracing.lines import with_callers_line
 from jaxopt_lectures.tracing.quirks import bind, open_jaxpr
 
 # Takes an equation and its operands, and gives its outputs.
@@ -82,7 +83,7 @@ def _inline(
         name, inputs = eqn.primitive.name, list(map(read, eqn.invars))
         if name in _INLINED:
             (inner,) = (p for p in eqn.params.values() if isinstance(p, core.ClosedJaxpr))
-            outputs = _inline(inner, inputs, rule, finish, control)
+            outputs = _inline(with_callers_line(inner, eqn), inputs, rule, finish, control)
         elif name in _BODIES:
             bodies = {key: rewritten(eqn.params[key]) for key in _BODIES[name]}
             outputs = control(eqn.replace(params=eqn.params | bodies), list(map(finish, inputs)))

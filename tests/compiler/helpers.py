@@ -2,9 +2,10 @@ import jax
 import numpy as np
 
 from jaxopt_lectures.compiler import kernels
-from jaxopt_lectures.compiler.calls.plain import with_prelude
+from jaxopt_lectures.compiler.ir.scalars import Unsupported
 from jaxopt_lectures.compiler.pipeline import generate
 from jaxopt_lectures.compiler.targets.cpu import Cpu, CpuKernel, host
+from jaxopt_lectures.compiler.translation import translate
 
 
 def trace(function, arguments, mapped):
@@ -17,9 +18,10 @@ def on_kernel(function, *arguments, mapped=None, lanes=4, threads=1, vectorises_
     mapped = mapped or [True] * len(arguments)
     closed, target = trace(function, arguments, mapped), Cpu(host(), lanes, vectorises_loops)
     kernel = CpuKernel(generate(closed, mapped, target), target)
-    operands = with_prelude(closed, "cpu", arguments, mapped)
+    if prelude := translate(closed, "cpu").prelude:  # XLA would be compared with itself.
+        raise Unsupported(f"it uses `{prelude[0].equation.primitive.name}`")
     return kernels.run_on_host(
-        kernel, closed, operands, len(arguments[mapped.index(True)]), threads
+        kernel, closed, arguments, len(arguments[mapped.index(True)]), threads
     )
 
 

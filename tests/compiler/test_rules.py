@@ -82,6 +82,17 @@ def spectra(x, v, k):
     return found, jnp.linalg.svdvals(x), jnp.linalg.lstsq(x.T, v)[0], jnp.linalg.pinv(x)
 
 
+def reflections(x, v, k):
+    z = complex_of(x)
+    packed, taus = jnp.linalg.qr(z.T, mode="raw")
+    products = [
+        lax.linalg.ormqr(packed.T, taus, z.T if left else z, left=left, transpose=turn)
+        for left in (False, True)
+        for turn in (False, True)
+    ]
+    return jnp.linalg.qr(x, mode="raw"), lax.linalg.householder_product(packed.T, taus), products
+
+
 def complex_factors(x, v, k):
     z = complex_of(x)
     lower = jnp.linalg.cholesky(z @ z.conj().T / len(v) + jnp.eye(len(x)))
@@ -211,6 +222,10 @@ CASES = {
         lax.complex(jnp.round(v), v), bool
     ),
     "windows": pools,
+    "the normal distribution": lambda x, v, k: (
+        jax.scipy.special.ndtr(x),
+        jax.scipy.special.ndtri(jax.nn.sigmoid(v)),
+    ),
     "long sorts": lambda x, v, k: (
         lax.sort([spoiled(x, k).ravel(), x.ravel()], num_keys=2),
         jnp.argsort(jnp.round(complex_of(x)).ravel(), descending=True),
@@ -238,6 +253,7 @@ CASES = {
         jnp.linalg.qr(complex_of(x).T, mode="complete"),
         jax.scipy.linalg.qr(x, pivoting=True),
     ),
+    "reflections": reflections,
     "spectra": spectra,
     "complex factors": complex_factors,
     "tridiagonal": lambda x, v, k: lax.linalg.tridiagonal_solve(

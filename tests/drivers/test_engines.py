@@ -78,7 +78,7 @@ def test_explain_tells_the_schedule():
 
 
 def spectral(x):
-    return jnp.sum(jnp.linalg.eigvals(jnp.diag((x - np.array([2, 0])) ** 2)).real)
+    return jnp.sum(jnp.linalg.eigvals(jnp.diag((x.ravel()[:2] - np.array([2, 0])) ** 2)).real)
 
 
 def talkative(x):

@@ -102,7 +102,7 @@ def test_what_does_not_depend_on_x_does_not_cost_the_kernel(around):
 
 def test_explain_gives_every_obstacle_with_its_line():
     def cost(x):
-        roots = jnp.linalg.eigvals(jnp.diag(x)).real
+        roots = jnp.linalg.eigvals(jnp.eye(2) * x).real
         jax.debug.callback(lambda _: None, x)
         return jnp.sum(roots**2)
 

@@ -62,7 +62,7 @@ def _sum(start: Any, step: Any, xs: Any, slope: bool = False) -> Any:
 
 
 def _is_upper(a: jax.Array, x: jax.Array) -> jax.Array:
-    return (x > 1) & (x > a)
+    return (x >= 1) & (x > a)
 
 
 def _gamma_tail(a: jax.Array, x: jax.Array, slope: bool = False) -> jax.Array:
@@ -85,7 +85,7 @@ def _gamma_tail(a: jax.Array, x: jax.Array, slope: bool = False) -> jax.Array:
 
 def _incomplete_gamma(is_complement: bool, a: jax.Array, x: jax.Array) -> jax.Array:
     tail, is_upper = _gamma_tail(a, x), _is_upper(a, x) | (x == np.inf) | (a == 0)
-    found = jnp.where(is_upper == is_complement, tail, 1 - tail)
+    found = jnp.where(is_upper == is_complement, tail, 1 - tail).clip(0, 1)
     return jnp.where((a >= 0) & (x >= 0) & (a + x > 0), found, np.nan)
 
 
@@ -120,7 +120,7 @@ def _incomplete_beta(a: jax.Array, b: jax.Array, x: jax.Array) -> jax.Array:
     p, q, y = jnp.where(is_low, a, b), jnp.where(is_low, b, a), jnp.where(is_low, x, 1 - x)
     tail = factor / p * _sum(start, step, (p, q, jnp.where(factor > 0, y, 0)))[0]
     all_at_zero, all_at_one = (a == 0) | (b == np.inf), (b == 0) | (a == np.inf)
-    found = jnp.where(is_low, tail, 1 - tail)
+    found = jnp.where(is_low, tail, 1 - tail).clip(0, 1)
     found = jnp.where(all_at_zero | all_at_one, all_at_zero, found)
     found = jnp.where((x == 0) | (x == 1), abs(x), found)
     is_valid = (a >= 0) & (b >= 0) & (x >= 0) & (x <= 1) & ~(all_at_zero & all_at_one)

@@ -75,6 +75,41 @@ def _qr(matrices: jax.Array, *, full_matrices: bool, pivoting: bool) -> Any:
     return for_each(factor, 2, matrices)
 
 
+@decomposition("geqrf")
+def _packed_qr(matrices: jax.Array) -> Any:
+    """R, with the reflections' vectors below it; and their factors."""
+
+    def factor(matrix: jax.Array) -> Any:
+        r, vectors, taus, _ = _householder(matrix)
+        return r + jnp.pad(jnp.tril(vectors.T, -1), [(0, 0), (0, r.shape[1] - len(taus))]), taus
+
+    return for_each(factor, 2, matrices)
+
+
+def _unpacked(packed: jax.Array, count: int) -> jax.Array:
+    return jnp.triu(packed.T[:count], 1) + jnp.eye(count, len(packed), dtype=packed.dtype)
+
+
+@decomposition("householder_product")
+def _q_of_packed(matrices: jax.Array, factors: jax.Array) -> jax.Array:
+    def form(packed: jax.Array, taus: jax.Array) -> jax.Array:
+        start = jnp.eye(*packed.shape, dtype=packed.dtype)
+        return _product(_unpacked(packed, len(taus)), taus, start)
+
+    return for_each(form, 2, matrices, factors)
+
+
+@decomposition("ormqr")
+def _times_q(*xs: jax.Array, left: bool, transpose: bool) -> jax.Array:
+    def multiply(packed: jax.Array, taus: jax.Array, c: jax.Array) -> jax.Array:
+        vectors = _unpacked(packed, len(taus))
+        if transpose == left:  # CQ = (QᴴCᴴ)ᴴ.
+            vectors, taus = vectors[::-1], taus[::-1].conj()
+        return _product(vectors, taus, c) if left else _product(vectors, taus, c.conj().T).conj().T
+
+    return for_each(multiply, 2, *xs)
+
+
 def _check(name: str, order: int, subset: Any, algorithm: Any) -> None:
     is_plain = subset in (None, (0, order)) and getattr(algorithm, "name", "DEFAULT") == "DEFAULT"
     refuse_unless(is_plain and order, f"`{name}` with a subset, a named algorithm or no entries")

@@ -156,6 +156,8 @@ OF_REALS: dict[str, Callable[..., Expr]] = {
     **_of_modules(special, "erf erfc erf_inv lgamma digamma"),
     "add_any": operator.add,
     "fmuladd": fma,
+    "sinpi": trigonometric.sin_pi,
+    "cospi": functools.partial(trigonometric.sin_pi, quarters=1),
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.invert,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from jax import lax
 
 from jaxopt_lectures.compiler.functions import arithmetic
 from jaxopt_lectures.compiler.functions.arithmetic import OF_COMPLEX, OF_REALS, scalar_rule
@@ -21,14 +22,17 @@ _FEW_QUOTIENTS, _SHORT_AXIS, _SEVERAL = 40, 16, 8
 
 def _entrywise(name: str) -> Callable[..., Node]:
     def lower(g: GraphBuilder, out: ArrayType, *xs: Node, accuracy: Any = None) -> Node:
-        refuse_unless(accuracy is None, f"`{name}` with an `accuracy`")
+        # Each function has one form, which is the most accurate.
+        refuse_unless(not isinstance(accuracy, lax.Tolerance), f"`{name}` with a `Tolerance`")
         return g.map(scalar_rule(name, xs[0].dtype), *xs)
 
     return lower
 
 
 for _name in OF_REALS | OF_COMPLEX:
-    rule(_name, ignores="input_dtype" * (_name == "conj"))(_entrywise(_name))
+    rule(_name, ignores={"conj": "input_dtype", "polynomial": "unroll"}.get(_name, ""))(
+        _entrywise(_name)
+    )
 
 
 def converted(g: GraphBuilder, x: Node, dtype: np.dtype) -> Node:

@@ -14,7 +14,7 @@ from jaxopt_lectures.compiler.functions import threefry
 from jaxopt_lectures.compiler.ir.arrays import ArrayType, Node
 from jaxopt_lectures.compiler.lowering.graph import GraphBuilder
 from jaxopt_lectures.compiler.lowering.interpreter import Lowering, decomposition
-from jaxopt_lectures.compiler.lowering.rules import RULES, Rule, rule
+from jaxopt_lectures.compiler.lowering.rules import RULES, Rule, refuse_unless, rule
 from jaxopt_lectures.compiler.lowering.views import stack
 from jaxopt_lectures.pytrees.trees import bits_of
 from jaxopt_lectures.tracing.quirks import written_out
@@ -69,10 +69,14 @@ def _fold_in(g: Lowering, out: ArrayType, keys: Node, data: Node) -> Node:
 
 
 @rule("random_bits")
-def _bits(g: Lowering, out: ArrayType, keys: Node, *, bit_width: int, shape: Any) -> Node:
-    return _for_each_key(
+def _bits(
+    g: Lowering, out: Any, keys: Node, *, bit_width: int, shape: Any, num_streams: int = 1
+) -> Any:
+    refuse_unless(num_streams == 1, "several streams of random bits")
+    found = _for_each_key(
         g, lambda key: threefry_prng_impl.random_bits(key, bit_width, shape), keys, gives_key=False
     )
+    return [found] if isinstance(out, list) else found
 
 
 @rule("random_wrap", ignores="impl")
