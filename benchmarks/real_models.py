@@ -205,7 +205,7 @@ def cooling_fin(count: int = 2048) -> Model:
 
     # As a cost, because the peer's Levenberg–Marquardt trips lineax's check of its solution.
     fit = _fit(curve, [1.0, 8.0, 60.0], count, 0.002)
-    return Model(lambda x, y: fit.cost(jnp.exp(x), y) / 0.002**2, np.log(fit.start), fit.data)
+    return Model(lambda x, y: fit.cost(jnp.exp(x), y) / 64, np.log(fit.start), fit.data)
 
 
 def impedance(count: int = 2048) -> Model:

@@ -19,16 +19,19 @@ from tests.compiler.helpers import on_kernel, on_xla, trace
 from tests.compiler.public_functions import calls, functions, traces
 
 # Which entries a NaN or an infinity reaches in these depends on the order of their operations.
-FACTORISATIONS = {"cholesky", "lu", "qr", "eigh", "svd", "triangular_solve", "tridiagonal_solve"}
+FACTORISATIONS = {"cholesky", "lu", "qr", "geqrf", "ormqr", "householder_product", "eigh", "svd"}
+FACTORISATIONS |= {"triangular_solve", "tridiagonal_solve"}
+# In these JAX gives a NaN that it need not: for 0 · NaN, or in some versions at a pole.
+NEEDLESS_NAN = {"conv_general_dilated", "digamma", "polygamma"}
 # JAX never ends in these unless its input is finite.
 ENDLESS = {"svd", "hyp2f1", "expn", "exp1"}
 # The rows that are left out for some functions.
 EXCUSED = {
-    # JAX gives NaN for a limit that exists: of ψ′ at infinity, and with no degrees of freedom.
-    **dict.fromkeys(["digamma", "polygamma", "zeta"], (6,)),
+    # A limit, for which some versions of JAX give NaN: at infinity, or with a shape of zero.
+    **dict.fromkeys(["polygamma", "zeta"], (4, 6)),
+    "gennorm.cdf": (4,),
     **dict.fromkeys(["chi2.cdf", "chi2.logcdf", "chi2.sf", "chi2.logsf"], (4,)),
-    # The last bit decides: on a bin's edge, and in the logarithm of ½ − ½.
-    "histogramdd": (4,),
+    # The last bit decides: in the logarithm of ½ − ½.
     **dict.fromkeys(["cauchy.logcdf", "cauchy.logsf"], (6, 7)),
 }
 
@@ -77,17 +80,14 @@ def _are_finite(arrays):
     return all(np.isfinite(x).all() for x in arrays)
 
 
-def differences(function, arrays, closed, has_zeros):
-    """The rows in which a kernel gives what neither `jit` nor JAX's single operations give.
-
-    If it `has_zeros` that XLA multiplies by NaN or not as it sees fit, a kernel may lack a NaN.
-    """
+def differences(function, arrays, closed, may_lack_nan):
+    """The rows in which a kernel gives what neither `jit` nor JAX's single operations give."""
     found, jitted = on_kernel(function, *arrays), on_xla(function, *arrays)
     assert [(y.shape, y.dtype) for y in found] == [(y.shape, y.dtype) for y in jitted]
     eps = np.finfo("f4" if "f32" in str(closed) or "c64" in str(closed) else "f8").eps
     is_complex = np.iscomplexobj(arrays[0])
     is_mixing = is_complex or {*FACTORISATIONS, "fft", "complex"} & {*footprint(closed).primitives}
-    agrees = functools.partial(_agrees, eps=eps, is_signed=not (is_mixing or has_zeros))
+    agrees = functools.partial(_agrees, eps=eps, is_signed=not (is_mixing or may_lack_nan))
     for row in range(len(arrays[0])):
         inputs, ours, theirs = ([x[row] for x in own] for own in (arrays, found, jitted))
         if all(agrees(a, b).all() for a, b in zip(ours, theirs, strict=True)):
@@ -98,7 +98,7 @@ def differences(function, arrays, closed, has_zeros):
         with jax.disable_jit():
             eager = list(map(np.asarray, function(*map(jnp.asarray, inputs))))
         for a, b, c in zip(map(np.asarray, ours), map(np.asarray, theirs), eager, strict=True):
-            if (wrong := ~(agrees(a, b) | agrees(a, c) | (has_zeros & np.isnan(b)))).any():
+            if (wrong := ~(agrees(a, b) | agrees(a, c) | (may_lack_nan & np.isnan(b)))).any():
                 given = [x.ravel()[:4] for x in inputs]
                 yield f"row {row}: {a[wrong][:4]} for {b[wrong][:4]} at {given}"
                 break
@@ -131,8 +131,9 @@ def check(name):
             refused[label] = str(reason)
             continue
         if _runs(function, arrays):
-            has_zeros = label == "jacfwd" or "conv_general_dilated" in primitives
-            found = differences(function, arrays, closed, has_zeros)
+            # Whether the zeros of `jacfwd` hide a NaN depends on XLA's rewrites.
+            may_lack_nan = label == "jacfwd" or bool(primitives & NEEDLESS_NAN)
+            found = differences(function, arrays, closed, may_lack_nan)
             wrong += [f"{label}, {text}" for text in found]
     return wrong, refused
 

@@ -88,6 +88,7 @@ RECIPES = {
     ),
     "piecewise": _as(lambda f, v: f(v, [v < 0], [jnp.sin, jnp.cos]), "v"),
     "apply_along_axis": _as(lambda f, m: f(jnp.cumsum, 0, m), "m"),
+    "histogramdd": _with("m", bins=3, range=[(-3.3, 3.1)] * 4),
     "polyfit": _with("v", "v", 1),
     "roots": _with("v", strip_zeros=False),
     "ravel_multi_index": _as(lambda f, k: f((k, k), (3, 3), mode="clip"), "k"),

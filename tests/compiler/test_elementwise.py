@@ -113,9 +113,7 @@ def test_the_gamma_function_and_its_derivatives(dtype):
         reference=lambda x: scipy.special.gammaln(np.where(x == -np.inf, 0, x)),
     )
     # SciPy gives an infinity at zero, where XLA and the kernel give NaN as at the other poles.
-    check(
-        lax.digamma, x, ulps=256, reference=lambda x: np.where(x == 0, np.nan, scipy.special.psi(x))
-    )
+    check(lax.digamma, x, ulps=256, reference=scipy.special.psi)
     check(
         jax.grad(lax.digamma),
         x[(x > 1e-10) & (x < np.inf)],

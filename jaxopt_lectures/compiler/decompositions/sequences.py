@@ -43,11 +43,15 @@ def _cumulative_sum(x: jax.Array, *, axis: int, reverse: bool) -> Any:
     return _cumulative(lax.add, x, axis=axis, reverse=reverse)
 
 
+@decomposition("cumlogsumexp")
+def _cumulative_log_sum(x: jax.Array, *, axis: int, reverse: bool) -> Any:
+    return _cumulative(jnp.logaddexp, jnp.logaddexp(x, -np.inf), axis=axis, reverse=reverse)
+
+
 _CUMULATIVE: dict[str, Callable[..., Any]] = {
     "cumprod": lax.mul,
     "cummax": lax.max,
     "cummin": lax.min,
-    "cumlogsumexp": jnp.logaddexp,
 }
 for _name, _combine in _CUMULATIVE.items():
     decomposition(_name)(functools.partial(_cumulative, _combine))

@@ -99,6 +99,11 @@ def _power(x: Expr, y: Expr) -> Expr:
     return exponential.power(x, y)
 
 
+def _sin_pi(x: Expr) -> Expr:
+    """At a whole number it is a zero with the sign of that."""
+    return select(equal(y := trigonometric.sin_pi(x), 0), copysign(y, x), y)
+
+
 def round_away_from_zero(x: Expr) -> Expr:
     whole = floor(abs(x))
     return copysign(select(abs(x) - whole >= 0.5, whole + 1, whole), x)
@@ -156,7 +161,7 @@ OF_REALS: dict[str, Callable[..., Expr]] = {
     **_of_modules(special, "erf erfc erf_inv lgamma digamma"),
     "add_any": operator.add,
     "fmuladd": fma,
-    "sinpi": trigonometric.sin_pi,
+    "sinpi": _sin_pi,
     "cospi": functools.partial(trigonometric.sin_pi, quarters=1),
     "and": operator.and_,
     "or": operator.or_,

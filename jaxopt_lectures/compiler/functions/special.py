@@ -143,7 +143,7 @@ def _digamma_of_positive(x: Expr) -> Expr:
 def _digamma_of_negative(x: Expr) -> Expr:
     """[6.3.7]"""
     found = _digamma_of_positive(1 - x) - math.pi * sin_pi(x, quarters=1) / sin_pi(x)
-    return select(equal(floor(x), x), math.nan, found)
+    return select(equal(x, 0), -1 / x, select(equal(floor(x), x), math.nan, found))
 
 
 @in_float64
