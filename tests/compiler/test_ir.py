@@ -100,3 +100,8 @@ def test_costly_work_that_never_changes_leaves_the_loop():
     )
     assert "threefry" not in text_of(loop.body) and "erf_inv" not in text_of(loop.body)
     assert_same(on_kernel(walk, *arguments), on_xla(walk, *arguments), 2000, floor=1)
+
+
+def test_a_sum_of_squares_stores_none_of_its_terms():
+    closed = jax.make_jaxpr(lambda x: jnp.sum(jnp.sin(x) ** 2))(np.ones(5000))
+    assert pipeline.generate(closed, [False], TARGET).scratch < 5000

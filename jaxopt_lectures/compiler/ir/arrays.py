@@ -246,7 +246,9 @@ class Reads:
         self._known: dict[Block, tuple[collections.Counter[Node], list[Node]]] = {}
 
     def of(self, node: Node) -> Sequence[Node]:
-        """Its operands, and what its blocks take from outside."""
+        """Its operands, and what its blocks take from outside. A square reads its operand once."""
+        if isinstance(node, Map) or (isinstance(node, Reduce) and len(set(node.axes)) == 1):
+            return tuple(dict.fromkeys(node.operands))
         if not node.blocks:
             return node.operands
         taken = (x for block in node.blocks for x in self.captured(block))
