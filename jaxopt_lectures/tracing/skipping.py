@@ -4,12 +4,10 @@
 loop. The user's own function is left as it is, and the result has no derivatives.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params
 
@@ -20,7 +18,6 @@ from jaxopt_lectures.tracing.rewriting import runs_at_most_once, solve_operands,
 USERS = "users_function"  # The name of the scope that it is traced in.
 
 _FEW = 24  # Equations, which cost less than a branch around them.
-_SHORT = 16  # Terms of a sum that is written out.
 
 
 def skipping(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -51,13 +48,10 @@ def evaluate_skipping(closed: Any, *operands: Any, is_active: Any = True) -> lis
 
 def _is_rewritten(eqn: Any) -> bool:
     name = eqn.primitive.name
-    if name not in ("cond", "while", "jit", "custom_linear_solve", "reduce_sum"):
+    if name not in ("cond", "while", "jit", "custom_linear_solve"):
         return False
     if USERS in str(eqn.source_info.name_stack) or eqn.params.get("branches_platforms"):
         return False
-    if name == "reduce_sum":
-        shape, axes = eqn.invars[0].aval.shape, eqn.params["axes"]
-        return len(shape) == 2 and len(axes) == 1 and shape[axes[0]] in range(1, _SHORT + 1)
     inner = (own for jaxpr in jaxprs_in_params(eqn.params) for own in jaxpr.eqns)
     is_branch = name == "cond" or (name == "while" and runs_at_most_once(**eqn.params))
     return is_branch or any(map(_is_rewritten, inner))
@@ -65,8 +59,6 @@ def _is_rewritten(eqn: Any) -> bool:
 
 def _equation(eqn: Any, xs: list[Any], is_active: Any) -> list[Any]:
     name, params = eqn.primitive.name, eqn.params
-    if name == "reduce_sum":  # XLA would call a library that is slow on short axes.
-        return [functools.reduce(lax.add, jnp.unstack(xs[0], axis=params["axes"][0]))]
     if name == "jit":
         return evaluate_skipping(params["jaxpr"], *xs, is_active=is_active)
     if name == "custom_linear_solve":

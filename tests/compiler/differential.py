@@ -151,7 +151,10 @@ def _in_worker(name):
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_disable_most_optimizations", True)
     with warnings.catch_warnings(action="ignore"):
-        found = check(name)
+        try:
+            found = check(name)
+        except Exception as error:
+            found = [repr(error)], {}
     for text in found[0] if found else ():
         print("WRONG", name, text, flush=True)
     return found
@@ -166,11 +169,15 @@ def main():
             parts = name.split(".")
             module = ".".join(parts[: min(3, len(parts) - 1)])
             modules[module][name.removeprefix(f"{module}.")] = found[1]
-    print("| module | functions | go to XLA | only with some dtypes or derivatives |")
+    print("| module | functions | go to XLA | with some real dtypes or derivatives |")
     print("| --- | --- | --- | --- |")
     for module, refusals in modules.items():
         always = [name for name, own in refusals.items() if "vmap" in own]
-        partly = [name for name, own in refusals.items() if own and name not in always]
+        partly = [
+            name
+            for name, own in refusals.items()
+            if own.keys() - {"complex128"} and name not in always
+        ]
         lists = (", ".join(f"`{name}`" for name in own) for own in (always, partly))
         print(f"| `{module}` | {len(refusals)} | {' | '.join(lists)} |")
 

@@ -89,6 +89,7 @@ RECIPES = {
     "piecewise": _as(lambda f, v: f(v, [v < 0], [jnp.sin, jnp.cos]), "v"),
     "apply_along_axis": _as(lambda f, m: f(jnp.cumsum, 0, m), "m"),
     "histogramdd": _with("m", bins=3, range=[(-3.3, 3.1)] * 4),
+    "reshape": _with("m", (2, 8)),
     "polyfit": _with("v", "v", 1),
     "roots": _with("v", strip_zeros=False),
     "ravel_multi_index": _as(lambda f, k: f((k, k), (3, 3), mode="clip"), "k"),
@@ -120,7 +121,7 @@ RECIPES = {
     "bitcast_convert_type": _as(lambda f, v: f(jnp.nan_to_num(v), f"u{v.dtype.itemsize}"), "v"),
     "tridiagonal_solve": _as(lambda f, v, m: f(v.at[0].set(0), m[0], v.at[-1].set(0), m), "v", "m"),
     "custom_linear_solve": _as(
-        lambda f, v: f(lambda x: 2 * x, v, lambda _, b: b / 2, symmetric=True), "v"
+        lambda f, v: f(lambda x: 2 * x, v * 1.0, lambda _, b: b / 2, symmetric=True), "v"
     ),
     "custom_root": _as(
         lambda f, v: f(lambda x: 2 * x - v, v, lambda *_: v / 2, lambda _, y: y / 2), "v"

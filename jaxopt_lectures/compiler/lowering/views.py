@@ -6,8 +6,9 @@ from typing import Any
 
 from jaxopt_lectures.compiler.ir.arrays import ArrayType, Iota, Node
 from jaxopt_lectures.compiler.ir.indices import replaced
+from jaxopt_lectures.compiler.lowering.elementwise import converted
 from jaxopt_lectures.compiler.lowering.graph import GraphBuilder
-from jaxopt_lectures.compiler.lowering.rules import refuse_unless, rule
+from jaxopt_lectures.compiler.lowering.rules import rule
 
 _OF_PLACEMENT = "axes layout context_mesh unconstrained_dims dst_sharding concrete_mesh"
 
@@ -31,8 +32,8 @@ def _empty(g: GraphBuilder, out: ArrayType) -> Node:
 
 @rule("iota", ignores="shape dtype")
 def _iota(g: GraphBuilder, out: ArrayType, *, dimension: int) -> Node:
-    refuse_unless(out.dtype.kind != "c", "a complex `iota`")
-    return g.add(Iota(out, (), dimension))
+    real = ArrayType(out.shape, out.dtype.type(0).real.dtype)
+    return converted(g, g.add(Iota(real, (), dimension)), out.dtype)
 
 
 @rule("broadcast_in_dim", ignores="shape")
