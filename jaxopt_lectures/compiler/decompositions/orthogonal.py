@@ -93,7 +93,7 @@ def _unpacked(packed: jax.Array, count: int) -> jax.Array:
 @decomposition("householder_product")
 def _q_of_packed(matrices: jax.Array, factors: jax.Array) -> jax.Array:
     def form(packed: jax.Array, taus: jax.Array) -> jax.Array:
-        start = jnp.eye(*packed.shape, dtype=packed.dtype)
+        start = jnp.eye(len(packed), packed.shape[1], dtype=packed.dtype)
         return _product(_unpacked(packed, len(taus)), taus, start)
 
     return for_each(form, 2, matrices, factors)
