@@ -27,9 +27,10 @@ from jaxopt_lectures.problems.feasible_set import Iterate
 from jaxopt_lectures.problems.flat_problem import FlatProblem
 from jaxopt_lectures.pytrees.records import PyTree, record, spec
 from jaxopt_lectures.pytrees.trees import when
-from jaxopt_lectures.smooth.descent import DescentSolver, DescentState
+from jaxopt_lectures.smooth.descent import DescentSolver
 from jaxopt_lectures.smooth.geometry import Move, SearchDirection
 from jaxopt_lectures.smooth.projection import over_free_variables
+from jaxopt_lectures.smooth.state import DescentState
 from jaxopt_lectures.smooth.steps.rule import StepRule
 from jaxopt_lectures.smooth.trust_region import RETRY, next_radius
 

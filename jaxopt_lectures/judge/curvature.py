@@ -94,10 +94,10 @@ class ConjugateAxes:
     kinks: jax.Array
 
     @classmethod
-    def begin(cls, here: Iterate, eps: float) -> "ConjugateAxes":
-        """A few digits above the rounding of x. The lengths are only a first guess."""
+    def begin(cls, here: Iterate, nearest: jax.Array, eps: float) -> "ConjugateAxes":
+        """The first probes change x by the part `nearest`, which is only a guess."""
         sizes = abs(here.x) + tolerances.HALF_THE_DIGITS(eps) * _size(here.x)
-        lengths, zeros = tolerances.NEAREST_PROBE(eps) * sizes * _free(here), 0 * sizes
+        lengths, zeros = nearest * sizes * _free(here), 0 * sizes
         return cls(
             rows=jnp.eye(len(sizes), dtype=sizes.dtype) * lengths,
             stages=jnp.where(_free(here), _NEW, _ASIDE).astype(jnp.int32),
@@ -218,13 +218,13 @@ class ConjugateGradients:
 
     @classmethod
     def begin(
-        cls, here: Iterate, eps: float, num_steps: jax.Array, is_brief: bool
+        cls, here: Iterate, nearest: jax.Array, num_steps: jax.Array, is_brief: bool
     ) -> "ConjugateGradients":
         """It `is_brief` after a method that has solved for Newton's step itself."""
         most = _DIRECTIONS * (min(here.x.size, 1000) + num_steps)
         first, zero = uneven_signs(here.x) * _free(here), jnp.zeros((), here.x.dtype)
         return cls(
-            offset=tolerances.NEAREST_PROBE(eps) * _size(here.x) * first,
+            offset=nearest * _size(here.x) * first,
             residual=first,
             remaining=(zero + here.x.size / _RESOLVED) * jnp.any(_free(here)),
             directions_left=jnp.int32(_BRIEF) if is_brief else most,

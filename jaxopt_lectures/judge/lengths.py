@@ -184,7 +184,8 @@ class LengthSearch:
         )
         is_biased = is_real & (abs(probe.mismatch / (self.error * self.below) - 1) < 1 / 2)
         hidden = abs(probe.mismatch) * jnp.fmin(abs(probe.mismatch / probe.bend), 1) / 2
-        found = jnp.maximum(self.is_quiet * probe.noise(taken), jnp.where(is_biased, hidden, 0))
+        seen = self.is_quiet * probe.noise(taken, is_short=self.tries == 0)
+        found = jnp.maximum(seen, jnp.where(is_biased, hidden, 0))
 
         # Beyond `most_noise` the probe has leapt over something, unless nothing changed at all.
         is_frozen = (probe.rise == 0) & (probe.bend == 0)

@@ -29,6 +29,7 @@ from jaxopt_lectures.pytrees.trees import select, when
 MOST_AXES = 100  # Each takes n² operations.
 _CREDIBLE_NOISE = 1e-2  # Of what the run has gained, and a tenth as much of the value.
 _MOST_TRIALS = 32
+_GROWTH = 15
 _SHORT = 1 / 32  # Of Newton's step.
 
 
@@ -217,10 +218,12 @@ def judge_minimum(
         survey = survey.after(here, probe, credible(model), eps)
         return survey, descent, count + 1
 
+    # A verdict that repeats begins with longer probes, which meet other rounding errors.
+    nearest = tolerances.NEAREST_PROBE(surface.eps) * (1 + _GROWTH * last.retries).astype(dtype)
     directions = (
-        ConjugateAxes.begin(here, surface.eps)
+        ConjugateAxes.begin(here, nearest, surface.eps)
         if here.x.size <= MOST_AXES
-        else ConjugateGradients.begin(here, surface.eps, num_steps, surface.follows_newton)
+        else ConjugateGradients.begin(here, nearest, num_steps, surface.follows_newton)
     )
     survey = Survey(
         directions=directions,

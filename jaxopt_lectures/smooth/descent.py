@@ -20,58 +20,34 @@ from jaxopt_lectures.core.abilities import (
 from jaxopt_lectures.core.flat import as_start
 from jaxopt_lectures.core.options import check_scalars
 from jaxopt_lectures.core.problem import Multipliers
-from jaxopt_lectures.core.solver import HALTED, Method, OpenTol, State, has_halted
+from jaxopt_lectures.core.solver import HALTED, Method, OpenTol, has_halted
 from jaxopt_lectures.core.status import Status
 from jaxopt_lectures.judge.halting import LastVerdict, Patience, status_after_step
 from jaxopt_lectures.judge.minimum import (
-    MOST_AXES,
     Verdict,
     judge_minimum,
     judge_users_steps,
     no_verdict,
 )
-from jaxopt_lectures.judge.probes import NOISE_MARGIN, Surface, is_windfall
+from jaxopt_lectures.judge.probes import NOISE_MARGIN, Surface
 from jaxopt_lectures.linalg.products import dot, max_norm, or_one
 from jaxopt_lectures.problems.feasible_set import FeasibleSet, Iterate
 from jaxopt_lectures.problems.flat_problem import FlatProblem, refuse_kinks
 from jaxopt_lectures.problems.function_problem import FunctionProblem, check_function_problem
-from jaxopt_lectures.pytrees.records import PyTree, Scalar, record, spec
+from jaxopt_lectures.pytrees.records import PyTree, Scalar, spec
 from jaxopt_lectures.pytrees.trees import are_alike, select, when
+from jaxopt_lectures.smooth import endings
 from jaxopt_lectures.smooth.geometry import Line, Move, SearchDirection
 from jaxopt_lectures.smooth.projection import allowed, along_chord, first_corner, judge_projected
-from jaxopt_lectures.smooth.steps.rule import StepRule, Trial, conformed
+from jaxopt_lectures.smooth.state import DescentState, point_of, published
+from jaxopt_lectures.smooth.steps.rule import StepRule, conformed
 from jaxopt_lectures.smooth.steps.wolfe import WolfeSearch
 from jaxopt_lectures.smooth.trial import crosses_kink, is_contradicted, move_of, trial_of
 
 _SHRUNK = 0.01  # Until its step is so short, a model goes by slopes, however large the value.
 _PATIENCE = 10  # Iterations that change neither the value nor the least gradient.
-_ALL_BUT = 1e-2  # Of the value, and of what the run has gained: a fall that is slight.
 _MOST_EVALS = 4  # Times the budget of steps: then the judge ceases to help a run on.
 _ROUNDING = 32  # In machine epsilons: the error that a chain of operations may build up.
-# In unequal units a gradient method creeps, and may never halt. So a run of so many iterations is
-# judged at intervals, which are a power of two.
-_LONG_RUN, _INTERVAL = 1024, 128
-
-
-@record
-class DescentState(State):
-    """Adds the flat `gradient` at x, the method's `memory`, and the `line` being searched.
-
-    Attributes:
-        free: Under a transform, the free variables, which x would give back only roughly.
-        needs_reset: Whether the method has yet to learn from a move since it last started.
-        is_blocked: Whether it has met a value that is not finite since then.
-    """
-
-    free: jax.Array | None
-    gradient: jax.Array
-    memory: PyTree
-    line: Line
-    needs_reset: jax.Array
-    is_blocked: jax.Array
-    patience: Patience
-    verdict: LastVerdict
-    divergence_limit: jax.Array
 
 
 @spec
@@ -152,7 +128,7 @@ class DescentSolver(Method, HasMultipliers, HasWarmStart):
             (~here.is_finite, Status.NOT_FINITE),
             (feasible_set.falls_at_limit(here, here.value), Status.UNBOUNDED),
         )
-        fields = _published(flat, here)
+        fields = published(flat, here)
         if flat.reparametrisation.has_transform:
             fields["x"] = select(here.is_finite, fields["x"], x0)
         return DescentState(
@@ -174,7 +150,11 @@ class DescentSolver(Method, HasMultipliers, HasWarmStart):
     def advance(self, problem: FunctionProblem, state: DescentState) -> DescentState:
         """The line-search iteration of Nocedal and Wright (2006), chapter 3, a trial at a time."""
         flat, line, rule = FlatProblem(problem, state.x), state.line, self._rule
-        feasible_set, origin, eps = FeasibleSet(flat), _point(flat, state), flat.eps_at(state.value)
+        feasible_set, origin, eps = (
+            FeasibleSet(flat),
+            point_of(flat, state),
+            flat.eps_at(state.value),
+        )
         size = jnp.abs(origin.value).astype(origin.x.dtype)
         through_x = jnp.sum(jnp.abs(origin.gradient * origin.x))
         noise = min(_ROUNDING * eps, 2**-6) * (size + through_x)
@@ -193,8 +173,10 @@ class DescentSolver(Method, HasMultipliers, HasWarmStart):
         decision = conformed(rule, rule.judge(line.search, trial), line.search, line.step)
         if flat.box is not None and rule.searches:
             decision = judge_projected(decision, trial, line, corner)
-        runs_away = not problem.is_bounded_below and _runs_away(state, tried, trial)
-        is_suspect = self.without_tol(lambda: rule.searches and _is_suspect(state, trial))
+        runs_away = not problem.is_bounded_below and endings.is_running_away(state, tried, trial)
+        is_suspect = self.without_tol(
+            lambda: rule.searches and endings.meets_windfall(state, trial)
+        )
         accepted = (decision.accept & jnp.logical_not(is_suspect)) | runs_away
         here = select(accepted, replace(tried, by_product=None), origin)
 
@@ -216,10 +198,12 @@ class DescentSolver(Method, HasMultipliers, HasWarmStart):
         is_lost &= (accepted | (decision.step <= line.step)) & ~is_projected
         halts = is_lost | is_suspect | (patience.idle_steps >= _PATIENCE)
         halts |= ~accepted & (is_contradicted(trial) | ~jnp.isfinite(decision.step * line.slope))
+        is_fit = self._has_model and not self._second_order
+        is_due = endings.is_due(state, here, eps, rule.searches, is_fit)
         halts |= self.without_tol(
             lambda: (
-                (~accepted & crosses_kink(trial) & (trial.rise < _ALL_BUT**2 * size))
-                | (accepted & self._is_due(state, here, eps) & jnp.logical_not(proposal.saddle))
+                (~accepted & crosses_kink(trial) & (trial.rise < endings.ALL_BUT**2 * size))
+                | (accepted & is_due & jnp.logical_not(proposal.saddle))
             )
         )
         status = self._status(
@@ -232,8 +216,8 @@ class DescentSolver(Method, HasMultipliers, HasWarmStart):
         )
         new = replace(
             state,
-            **_published(flat, here),
-            status=_unless_unbounded(feasible_set, here, state.verdict, status),
+            **published(flat, here),
+            status=endings.unless_unbounded(feasible_set, here, state.verdict, status),
             num_steps=steps,
             num_iterations=iterations,
             num_evals=state.num_evals + 1,
@@ -247,15 +231,6 @@ class DescentSolver(Method, HasMultipliers, HasWarmStart):
         return (
             new if self.may_halt else when(has_halted(new), lambda: self.judged(problem, new), new)
         )
-
-    def _is_due(self, state: DescentState, here: Iterate, eps: float) -> jax.Array:
-        """Whether to have a run judged that is still moving: it has all but arrived, or it might
-        go on for ever."""
-        has_arrived = here.optimality <= tolerances.ARRIVAL(eps) * state.optimality
-        count = state.num_iterations + 1
-        mask = _INTERVAL - 1 if here.x.size <= MOST_AXES else count - 1
-        is_long = self._rule.searches & (count >= _LONG_RUN) & (count & mask == 0)
-        return has_arrived | is_long | state.verdict.has_vanished(here.value, eps)
 
     def _status(
         self,
@@ -316,7 +291,7 @@ class DescentSolver(Method, HasMultipliers, HasWarmStart):
 
     def judged(self, problem: FunctionProblem, state: DescentState) -> DescentState:
         flat = FlatProblem(problem, state.x)
-        feasible_set, origin = FeasibleSet(flat), _point(flat, state)
+        feasible_set, origin = FeasibleSet(flat), point_of(flat, state)
         judge = judge_minimum if self._rule.searches else judge_users_steps
         surface = Surface(feasible_set, follows_newton=self._has_model)
         verdict = self.by_tol(
@@ -344,8 +319,8 @@ class DescentSolver(Method, HasMultipliers, HasWarmStart):
         onward = select(is_downhill, replace(steepest, **newton), steepest)
         return replace(
             state,
-            **_published(flat, here),
-            status=_unless_unbounded(feasible_set, here, state.verdict, status),
+            **published(flat, here),
+            status=endings.unless_unbounded(feasible_set, here, state.verdict, status),
             num_evals=state.num_evals + verdict.num_evals,
             line=self._begin_search(flat, here, onward, state.line.search),
             needs_reset=jnp.array(True),
@@ -356,7 +331,7 @@ class DescentSolver(Method, HasMultipliers, HasWarmStart):
 
     def multipliers(self, problem: FunctionProblem, state: DescentState) -> Multipliers:
         flat = FlatProblem(problem, state.x)
-        return FeasibleSet(flat).multipliers(_point(flat, state).x, state.gradient)
+        return FeasibleSet(flat).multipliers(point_of(flat, state).x, state.gradient)
 
     def resumed(
         self, problem: FunctionProblem, state: DescentState, x: PyTree, stiffening: Scalar = 1
@@ -377,7 +352,7 @@ class DescentSolver(Method, HasMultipliers, HasWarmStart):
     ) -> DescentState:
         """The first state `new`, with a direction from the memory of `old` if that descends."""
         flat, no = FlatProblem(problem, new.x), jnp.array(False)
-        here, flags = _point(flat, new), {"accepted": no, "is_projected": no, "needs_reset": no}
+        here, flags = point_of(flat, new), {"accepted": no, "is_projected": no, "needs_reset": no}
         move = move_of(new.line, here, here, 0 * here.optimality, **flags, eps=flat.view.eps)
         proposal = self._next_direction(flat, here, old.memory, move)
         if not self._has_model:
@@ -411,45 +386,3 @@ class LineSearchSolver(DescentSolver):
 
 def _learned(state: DescentState) -> PyTree:
     return state.memory, state.line.search
-
-
-def _published(flat: FlatProblem, here: Iterate) -> dict[str, Any]:
-    """The fields of a state that stands `here`."""
-    return {
-        "x": flat.parameters(here.x),
-        "free": here.x if flat.reparametrisation.has_transform else None,
-        "value": here.value,
-        "aux": here.aux,
-        "optimality": here.reported_optimality,
-        "gradient": here.raw_gradient,
-    }
-
-
-def _point(flat: FlatProblem, state: DescentState) -> Iterate:
-    x = flat.view.ravel(state.x) if state.free is None else state.free
-    point = FeasibleSet(flat).point(x, state.value, state.gradient, state.aux)
-    return replace(point, optimality=state.optimality) if state.free is None else point
-
-
-def _is_suspect(state: DescentState, trial: Trial) -> jax.Array:
-    """Whether a run that had all but arrived has met a windfall. The judge looks at that first."""
-    promised = trial.step * trial.first_slope
-    size = jnp.minimum(abs(state.value), state.verdict.first_value - state.value)
-    return (promised**2 < _ALL_BUT * size * -trial.rise) & is_windfall(
-        trial.rise, promised, trial.noise
-    )
-
-
-def _runs_away(state: DescentState, tried: Iterate, trial: Trial) -> jax.Array:
-    """Whether x has passed its limit with the value showing no sign of levelling off."""
-    gain = state.verdict.first_value - tried.value
-    is_far = jnp.any(jnp.abs(tried.x) > state.divergence_limit)
-    return is_far & (gain > 0) & (trial.rise < -1e-3 * gain)
-
-
-def _unless_unbounded(
-    feasible_set: FeasibleSet, here: Iterate, last: LastVerdict, status: jax.Array
-) -> jax.Array:
-    is_final = (status == Status.CONVERGED.value) | (status == Status.STALLED.value)
-    is_falling = feasible_set.falls_at_limit(here, last.first_value)
-    return jnp.where(is_final & is_falling, Status.UNBOUNDED.value, status)

@@ -20,7 +20,8 @@ from jaxopt_lectures.fitting.levenberg_marquardt import LevenbergMarquardt
 from jaxopt_lectures.problems.objective import Objective
 from jaxopt_lectures.pytrees.records import PyTree, spec
 from jaxopt_lectures.pytrees.trees import blank, select, when
-from jaxopt_lectures.smooth.descent import DescentSolver, DescentState
+from jaxopt_lectures.smooth.descent import DescentSolver
+from jaxopt_lectures.smooth.state import DescentState
 from jaxopt_lectures.training.keywords import keywords_for
 
 

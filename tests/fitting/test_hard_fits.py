@@ -85,3 +85,27 @@ def test_integer_timestamps_without_float64():
     with jax.enable_x64(False):
         fit = jl.curve_fit(line, np.arange(21) * 10**9, S, np.zeros(2))
     np.testing.assert_allclose(fit.x[0], 1e-9, 1e-5)
+
+
+def test_a_valley_too_flat_for_float32_gradients_is_followed_to_its_floor():
+    t = np.linspace(1, 1.7, 50, dtype=np.float32)
+    powers = np.vander(t.astype(float), 6, increasing=True)  # Its condition number is 1e6.
+    noise = 1e-3 * np.random.default_rng(0).normal(size=(200, 50))
+    y = (powers @ [1, -1, 1, -1, 1, 0.2] + noise).astype(np.float32)
+    with jax.enable_x64(False):
+        fits = jl.curve_fit(lambda p, t: jnp.polyval(p[::-1], t), t, jl.each(y), np.zeros(6))
+    squares = np.sum((np.asarray(fits.x, float) @ powers.T - y) ** 2, axis=1)
+    assert fits.success.all()
+    np.testing.assert_allclose(squares, np.linalg.lstsq(powers, y.T.astype(float))[1], 2e-3)
+
+
+@pytest.mark.parametrize("height", [jnp.add, jnp.multiply, lambda a, _: a])
+@pytest.mark.sampled(2)
+def test_redundant_parameters_converge_in_float32(height):
+    y = 2 * np.exp(-S / 5) + 1e-3 * np.random.default_rng(0).normal(size=(200, 21))
+    with jax.enable_x64(False):
+        fits = jl.curve_fit(
+            lambda p, t: height(p[0], p[2]) * jnp.exp(-p[1] * t), S / 5, jl.each(y), np.ones(3)
+        )
+    assert fits.success.all()
+    np.testing.assert_allclose(height(fits.x[:, 0], fits.x[:, 2]), 2, 2e-3)

@@ -15,7 +15,7 @@ from jaxopt_lectures.problems.flat_problem import FlatProblem
 from jaxopt_lectures.problems.function_problem import FunctionProblem
 from jaxopt_lectures.problems.lagrangian import Lagrangian
 from jaxopt_lectures.pytrees.records import record
-from jaxopt_lectures.smooth.descent import DescentState
+from jaxopt_lectures.smooth.state import DescentState
 
 _PROGRESS = 0.25  # The part of its error that an outer iteration may leave.
 

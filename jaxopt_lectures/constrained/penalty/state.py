@@ -9,7 +9,7 @@ from jaxopt_lectures.constrained.penalty.outer_iteration import OuterIteration
 from jaxopt_lectures.core.solver import State
 from jaxopt_lectures.judge.halting import LastVerdict
 from jaxopt_lectures.pytrees.records import record
-from jaxopt_lectures.smooth.descent import DescentState
+from jaxopt_lectures.smooth.state import DescentState
 
 
 @record
