@@ -12,7 +12,7 @@ import scipy.sparse
 
 import jaxopt_lectures as jl
 from jaxopt_lectures.compiler.pipeline import generate
-from jaxopt_lectures.compiler.targets import cuda, probation
+from jaxopt_lectures.compiler.targets import cuda, probation, ptx
 from jaxopt_lectures.drivers.checkpoints import archive
 from tests.helpers import assert_solved, rosenbrock
 
@@ -27,9 +27,9 @@ def test_llvmlite_and_tqdm():
 
 
 def test_llvmlite_for_a_gpu():
-    closed, target = jax.make_jaxpr(jnp.sin)(np.ones(3)), cuda.Cuda()
+    closed, target = jax.make_jaxpr(jnp.sin)(np.ones(3)), ptx.Threads()
     code = generate(closed, [True], target)
-    assert ".entry run" in cuda.CudaKernel(code, target).ptx
+    assert ".entry run" in target.kernel(code).ptx
 
 
 def test_platformdirs(monkeypatch):

@@ -104,16 +104,43 @@ def sparse_batches(small: bool) -> None:
         ],
         "pendulum, 120 variables": [pendulum.problem(40), jl.each(starts)],
     }
-    runs = {name: functools.partial(jl.solve_batch, *call) for name, call in calls.items()}
-    harness.print_table(
-        [f"{count:,} sparse problems", "engine", "seconds", "converged"],
-        (
-            [name, jl.explain(*calls[name]).engine, f"{t:.3f}", f"{found.success.mean():.1%}"]
-            for name, (t, found) in harness.race(runs, patience=0).items()
-        ),
-    )
+    _both_engines(f"{count:,} sparse problems", calls)
+
+
+def warps(small: bool) -> None:
+    """Solves too large for a thread. `"auto"` may take warps once they pass here, and gain."""
+    rng, count = np.random.default_rng(0), 2 if small else 4096
+    X, t = rng.normal(size=(200, 50)), np.linspace(0, 4, 1024)
+    labels = np.sign(X[:, 0] + rng.normal(size=(count, 200)))
+    curves = 3 * np.exp(-t) + rng.normal(0, 0.1, (count, 1024))
+
+    def loss(w: jax.Array, y: jax.Array) -> jax.Array:
+        return jnp.sum(jax.nn.softplus(-y * (X @ w))) + w @ w
+
+    def residuals(p: jax.Array, y: jax.Array) -> jax.Array:
+        return p[0] * jnp.exp(-p[1] * t) + p[2] - y
+
+    calls = {
+        "logistic regression, 200 × 50": [jl.Objective(loss, jl.each(labels)), np.zeros(50)],
+        "a decay of 1,024 points": [jl.LeastSquares(residuals, jl.each(curves)), np.ones(3)],
+    }
+    _both_engines(f"{count:,} larger solves", calls)
+
+
+def _both_engines(title: str, calls: dict[str, list[Any]]) -> None:
+    rows = []
+    for name, call in calls.items():
+        runs = {
+            engine: functools.partial(jl.solve_batch, *call, engine=engine)
+            for engine in ("kernel", "xla")
+        }
+        (own, ours), (other, theirs) = harness.race(runs, patience=0).values()
+        np.testing.assert_allclose(np.median(ours.value), np.median(theirs.value), 1e-3)
+        shares = f"{ours.success.mean():.1%}", f"{theirs.success.mean():.1%}"
+        rows.append([name, f"{own:.3f}", shares[0], f"{other:.3f}", shares[1]])
+    harness.print_table([title, "kernel, seconds", "converged", "XLA, seconds", "converged"], rows)
 
 
 PARTS: dict[str, Callable[[bool], None]] = {
-    part.__name__: part for part in (starts, fits, blocks, models, sparse_batches)
+    part.__name__: part for part in (starts, fits, blocks, models, warps, sparse_batches)
 }

@@ -9,7 +9,7 @@ from jaxopt_lectures.compiler.footprint import footprint, remembered
 from jaxopt_lectures.compiler.ir.refusal import Unsupported, faults_as_refusals
 from jaxopt_lectures.compiler.pipeline import generate
 from jaxopt_lectures.compiler.request import FEW_ROWS, Request
-from jaxopt_lectures.compiler.targets import cuda
+from jaxopt_lectures.compiler.targets import cuda, ptx
 from jaxopt_lectures.compiler.targets.cpu import Cpu
 from jaxopt_lectures.compiler.targets.probation import check_platform
 from jaxopt_lectures.compiler.targets.processor import host, usable_cores
@@ -27,7 +27,7 @@ _MOST_DENSE_ALONE, _MOST_DENSE_WORK = 2**20, 2**23
 _LARGE = 2**14  # With a larger array, a few rows are faster one by one than in a vector.
 _CACHED_BYTES_A_LANE = 2**18  # A vector of larger solves falls out of the cache.
 _LONG_SCAN = 100  # Steps.
-_LARGEST_A_THREAD, _MOST_BYTES_A_THREAD = 2**11, 2**13  # On a GPU.
+_LARGEST_A_THREAD = 2**11  # On a GPU.
 _MOST_VECTORS = 2  # Side by side: more would not fit the registers.
 
 
@@ -105,21 +105,18 @@ def _check_xla_is_slower(closed: Any, rows: int | None, is_awaited: bool) -> Non
 
 
 def for_cuda(closed: Any, mapped: Sequence[bool], rows: int | None, request: Request) -> Kernel:
-    """One thread does all of a row's work, which suits only small rows."""
+    """A small row gets a thread. Warps have not yet run on a card, so they must be asked for."""
     translate(closed, "cuda")
-    largest = footprint(closed).largest
-    if not request.is_forced and (rows is None or largest > _LARGEST_A_THREAD):
-        what = "is a single solve" if rows is None else f"has an array of {largest:,} entries"
-        raise Unsupported(
-            f"it {what}, and on a GPU a kernel suits batches with arrays of up to "
-            f'{_LARGEST_A_THREAD:,} entries; pass `engine="kernel"` to try one'
-        )
     cuda.check_bindings()
-    kernel = _built(closed, mapped, cuda.Cuda())
-    if not request.is_forced and kernel.scratch > _MOST_BYTES_A_THREAD:
-        raise Unsupported(
-            f"a solve needs {kernel.scratch:,} bytes of working memory, and over "
-            f"{_MOST_BYTES_A_THREAD:,} a kernel could crowd XLA out of the GPU's memory; pass "
-            '`engine="kernel"` to try one'
-        )
-    return kernel
+    try:
+        if rows is None:
+            raise Unsupported("it is a single solve")
+        if (largest := footprint(closed).largest) > _LARGEST_A_THREAD:
+            raise Unsupported(f"it has an array of {largest:,} entries, over {_LARGEST_A_THREAD:,}")
+        return _built(closed, mapped, ptx.Threads())
+    except Unsupported as reason:
+        if not request.is_forced:
+            raise Unsupported(
+                f'a GPU\'s thread does not suit it: {reason}; `engine="kernel"` tries a warp'
+            ) from None
+    return _built(closed, mapped, ptx.Warps())

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from jaxopt_lectures.compiler import translation
-from jaxopt_lectures.compiler.codegen.emitter import emit
+from jaxopt_lectures.compiler.codegen.emitter import Emitter
 from jaxopt_lectures.compiler.codegen.expressions import Machine
 from jaxopt_lectures.compiler.codegen.instructions import Function
 from jaxopt_lectures.compiler.ir.refusal import Unsupported
@@ -45,6 +45,9 @@ class Target(Machine, Protocol):
 
     @property
     def unrolling(self) -> Unrolling: ...
+
+    @property
+    def emitter(self) -> type[Emitter]: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,5 +92,5 @@ def generate(closed: Any, mapped: Sequence[bool], target: Target) -> Code:
             f"its size is too large: a solve needs {storage.scratch // target.lanes:,} bytes of "
             f"working memory, and a kernel allows {target.most_scratch // target.lanes:,}"
         )
-    function = emit(program, placement, storage, varying, target)
+    function = target.emitter(placement, storage, varying, target).function(program)
     return Code(function, tuple(sorted(function.module.arguments)), storage.scratch)

@@ -1,44 +1,58 @@
 """A stand-in for the CUDA driver, which runs a kernel's LLVM text on the CPU.
 
-Each GPU thread is a Python thread, and a warp's vote is a barrier. So a vote that some thread
-never reaches, which would hang a card, raises here.
+Each thread is a coroutine, which runs as far ahead of the others as the barriers let it. So a
+missing barrier gives a wrong result, and one that some thread never reaches, which would hang a
+card, raises here.
 """
 
-import contextlib
 import ctypes
-import threading
+import itertools
 import types
-from concurrent.futures import ThreadPoolExecutor
 
+import greenlet
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from jaxopt_lectures.compiler.targets import cuda, llvm
+from jaxopt_lectures.compiler.codegen.warps import WARP
+from jaxopt_lectures.compiler.targets import llvm
 from jaxopt_lectures.compiler.targets.processor import host
 
 STREAM, CONTEXT, DEVICE, EVENT = 11, 22, 33, 44
 
 
-class Warp:
-    def __init__(self):
-        self._flags, self._votes = [], 0
-        self.barrier = threading.Barrier(cuda.WARP, self._count, timeout=30)
-
-    def _count(self):
-        self._votes, self._flags = 2 ** sum(self._flags) - 1, []
-
-    def vote(self, flag):
-        self._flags.append(flag & 1)
-        with contextlib.suppress(threading.BrokenBarrierError):
-            self.barrier.wait()
-            return self._votes
-        return 0
+def meet(name, value=None):
+    """The values of all the threads in this warp, once they have got here."""
+    return greenlet.getcurrent().parent.switch((name, value))
 
 
-_own = threading.local()
-_vote = ctypes.CFUNCTYPE(ctypes.c_uint32, ctypes.c_uint32, ctypes.c_uint8)(
-    lambda mask, flag: _own.warp.vote(flag)
-)
+def swap(mask, value, distance, last):
+    return meet(("swap", distance), value)[greenlet.getcurrent().thread % WARP ^ distance]
+
+
+WORD = ctypes.c_uint32
+INTRINSICS = {
+    "vote.ballot.sync": ctypes.CFUNCTYPE(WORD, WORD, ctypes.c_uint8)(
+        lambda mask, flag: 2 ** sum(meet("vote", flag & 1)) - 1
+    ),
+    "shfl.sync.bfly.i32": ctypes.CFUNCTYPE(*[WORD] * 5)(swap),
+    "bar.warp.sync": ctypes.CFUNCTYPE(None, WORD)(lambda mask: meet("wait")),
+    "read.ptx.sreg.tid.x": ctypes.CFUNCTYPE(WORD)(lambda: greenlet.getcurrent().thread),
+    "read.ptx.sreg.ctaid.x": ctypes.CFUNCTYPE(WORD)(lambda: greenlet.getcurrent().block),
+}
+
+
+def run_warp(kernel, block, first):
+    """It yields at each barrier. The threads take their turns in one order, then in the other."""
+    threads, values = [greenlet.greenlet(lambda _: kernel()) for _ in range(WARP)], None
+    for k, thread in enumerate(threads, first):
+        thread.block, thread.thread = block, k
+    for order in itertools.cycle((1, -1, -1)):
+        met = [thread.switch(values) or ("end", None) for thread in threads[::order]][::order]
+        (name, *others), values = zip(*met, strict=True)
+        assert set(others) == {name}
+        if name == "end":
+            return
+        yield
 
 
 class Driver:
@@ -104,8 +118,9 @@ class Driver:
     def _cuModuleLoadData(self, address):
         assert self.contexts == [CONTEXT]
         text = self.texts[ctypes.string_at(address).decode()]
-        text = text.replace("ptx_kernel ", "").replace("llvm.nvvm.vote.ballot.sync", "vote")
-        llvm.binding().add_symbol("vote", ctypes.cast(_vote, ctypes.c_void_p).value)
+        text = text.replace("ptx_kernel ", "").replace("llvm.nvvm.", "")
+        for name, function in INTRINSICS.items():
+            llvm.binding().add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
         engine = llvm.load(llvm.machine_code(text, machine := host().machine(0, jit=True)), machine)
         self.modules[id(engine)] = engine, text.split("@run(")[1].split(")")[0].count("%")
         return id(engine)
@@ -124,19 +139,14 @@ class Driver:
 
     def _cuLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, addresses, extra):
         assert self.contexts == [CONTEXT] and stream == STREAM
-        assert gy == gz == by == bz == 1 and bx % cuda.WARP == 0
+        assert gy == gz == by == bz == 1 and bx % WARP == 0
         self.blocks.append(gx)
         places = (ctypes.c_uint64 * len(function.argtypes)).from_address(addresses)
         values = [ctypes.c_uint64.from_address(place).value for place in places]
-        warps = [Warp() for _ in range(gx * bx // cuda.WARP)]
-
-        def thread(warp):
-            _own.warp = warp
-            function(*values)
-
-        with ThreadPoolExecutor(gx * bx) as pool:
-            list(pool.map(thread, warps * cuda.WARP))
-        assert not any(warp.barrier.broken for warp in warps)
+        places = itertools.product(range(gx), range(0, bx, WARP))
+        warps = [run_warp(lambda: function(*values), *place) for place in places]
+        for _ in itertools.zip_longest(*warps):
+            pass
 
 
 def on_device(callback, shapes):

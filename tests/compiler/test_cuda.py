@@ -1,5 +1,6 @@
 """All of a GPU's kernel that can be checked without a card."""
 
+import functools
 import gc
 import importlib.util
 import inspect
@@ -18,10 +19,10 @@ from jaxopt_lectures.compiler.calls import launching
 from jaxopt_lectures.compiler.ir.refusal import Unsupported
 from jaxopt_lectures.compiler.pipeline import generate
 from jaxopt_lectures.compiler.request import Request
-from jaxopt_lectures.compiler.targets import cuda
+from jaxopt_lectures.compiler.targets import cuda, ptx
 from jaxopt_lectures.drivers.schedule import Plan
 from tests.compiler import stand_in, test_elementwise, test_rules, workloads
-from tests.compiler.helpers import trace
+from tests.compiler.helpers import assert_same, on_xla, trace
 from tests.helpers import assert_close, assert_solved, rosenbrock
 
 pytestmark = [
@@ -30,10 +31,8 @@ pytestmark = [
 ]
 
 
-def kernel_of(closed):
-    return cuda.CudaKernel(
-        generate(closed, [True] * len(closed.in_avals), cuda.Cuda()), cuda.Cuda()
-    )
+def kernel_of(closed, target=ptx.Threads):
+    return target().kernel(generate(closed, [True] * len(closed.in_avals), target()))
 
 
 def assemble(kernel, folder):
@@ -70,7 +69,22 @@ def test_the_headline_kernels_fit_the_registers(
 @pytest.mark.sampled(5)
 def test_every_rule_assembles(name, tmp_path):
     closed = trace(test_rules.CASES[name], test_rules.arguments((4, 19)), [True] * 3)
-    assert assemble(kernel_of(closed), tmp_path)[0] < 2**16
+    kernel = kernels.find_kernel(closed, [True] * 3, 9, "cuda", Request(is_forced=True))
+    assert assemble(kernel, tmp_path)[0] < 2**16
+
+
+# One case differs between platforms by design, and the other takes the stand-in too long.
+@pytest.mark.parametrize("name", sorted(set(test_rules.CASES) - {"platforms", "spectra"}))
+@pytest.mark.sampled(5)
+def test_every_rule_runs_on_a_warp(name, driver, tmp_path):
+    case, inputs = test_rules.CASES[name], test_rules.arguments((6, 45), rows=3)
+    kernel = kernel_of(closed := trace(case, inputs, [True] * 3), ptx.Warps)
+    assemble(kernel, tmp_path)
+    driver.texts[kernel.ptx] = kernel._text
+    shapes = [jax.ShapeDtypeStruct((3, *x.shape), x.dtype) for x in closed.out_avals]
+    launch = functools.partial(kernel, rows=3, lanes=2)
+    found = launching._results(kernel, launch, shapes, *inputs)
+    assert_same(found, on_xla(case, *inputs), 2000, floor=1)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -99,7 +113,7 @@ def test_a_gpu_leaves_large_solves_to_xla_unless_asked(function, size, rows, cau
     call = jax.make_jaxpr(function)(np.ones(size)), [rows is not None], rows, "cuda"
     with pytest.raises(Unsupported, match=f'{cause}.*engine="kernel"'):
         kernels.find_kernel(*call, Request())
-    assert kernels.find_kernel(*call, Request(is_forced=True)).lanes == cuda.WARP
+    assert kernels.find_kernel(*call, Request(is_forced=True)).takes_warps
 
 
 @pytest.fixture
@@ -137,6 +151,21 @@ def test_warps_take_row_after_row(driver):
     assert_solved(few, np.ones((200, 2)))
     jax.tree.map(np.testing.assert_array_equal, few, many)
     assert sorted(driver.blocks) == [1, 2] and len(driver.modules) == 1
+
+
+def test_a_large_solve_has_a_warp(driver):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(700, 3)), rng.normal(size=(3, 700))
+    problem = jl.LeastSquares(lambda w, y: X @ w - y, args=(jl.each(y),))
+
+    def solve(lanes):
+        run = jax.jit(lambda x0: jl.solve_batch(problem, x0, engine="kernel", lanes=lanes))
+        return jax.block_until_ready(run(np.ones(3)))
+
+    few, many = solve(2), solve(None)
+    assert_solved(few, np.linalg.lstsq(X, y.T)[0].T)
+    jax.tree.map(np.testing.assert_array_equal, few, many)
+    assert driver.blocks == [2, 3]
 
 
 def test_a_derivative_launches_with_the_real_drivers_signatures(driver):

@@ -79,12 +79,13 @@ def test_an_indexed_update_in_a_loop_copies_nothing(name, monkeypatch):
             elif isinstance(own, statements.Copy) and depth > 1:  # The outermost is over rows.
                 yield owners[own.source] is not owners[own.target]
 
-    def emit(program, placement, storage, *rest, emit=pipeline.emit):
+    def assign_storage(program, *rest, assign=pipeline.assign_storage):
+        storage = assign(program, *rest)
         copies.extend(copies_in_inner_loops(program, storage.owners))
-        return emit(program, placement, storage, *rest)
+        return storage
 
     copies, x, k = [], np.random.default_rng(0).normal(size=(7, 300)), np.arange(7) % 4
-    monkeypatch.setattr(pipeline, "emit", emit)
+    monkeypatch.setattr(pipeline, "assign_storage", assign_storage)
     assert_same(on_kernel(sweep, x, k), on_xla(sweep, x, k), floor=1)
     assert copies and not any(copies)
 

@@ -33,33 +33,32 @@ _LONGEST_PLAIN_SUM = 128
 Totals = dict[tuple[Write, Type], str]  # The variables of the reductions that are under way.
 
 
-def emit(
-    program: Region, placement: Placement, storage: Storage, varying: set[Any], machine: Machine
-) -> Function:
-    """The body of a function that has the values which `Memory` names, and for a batch %rows, the
-    count of rows; %next, a pointer to the first that nobody has claimed; and %share, how many of
-    them to claim at once."""
-    f = Function(Module())
-    _Emitter(f, placement, Memory(f, storage, varying, machine.lanes), machine).region(program, ())
-    f.do("ret void")
-    return f
+class Emitter:
+    """Writes the body of a function that has the values which `Memory` names, and for a batch
+    %rows, the count of rows; %next, a pointer to the first that nobody has claimed; and %share, how
+    many of them to claim at once."""
 
-
-class _Emitter:
-    def __init__(self, f: Function, placement: Placement, memory: Memory, machine: Machine) -> None:
-        self._f, self._placement, self._memory, self._machine = f, placement, memory, machine
-        self._values = Expressions(f, memory, machine)
+    def __init__(
+        self, placement: Placement, storage: Storage, varying: set[Any], machine: Machine
+    ) -> None:
+        self._f, self._placement, self._machine = Function(Module()), placement, machine
+        self._memory = Memory(self._f, storage, varying, machine.lanes)
+        self._values = Expressions(self._f, self._memory, machine)
         self._flags = type_of(BOOL, machine.lanes)
         self._is_divergent = False  # Whether lanes may disagree on the innermost branch.
         self._loops: list[tuple[str, str]] = []  # The variable with each one's mask, and its end.
         self._vector: Vector | None = None  # That of the nest at hand.
 
+    def function(self, program: Region) -> Function:
+        self.region(program, ())
+        self._f.do("ret void")
+        return self._f
+
     def region(self, region: Region, around: Place) -> None:
         for k, statement in enumerate(region.statements):
             place = (*around, k)
             if isinstance(statement, Nest):
-                size = self._machine.loop_bytes if statement.counters else 0
-                self._vector = vector_of(statement, place, self._placement, size) if size else None
+                self._vector = self._vector_of(statement, place) if statement.counters else None
                 self._nest(statement, place, 0)
                 continue
             self._compute(place)
@@ -114,6 +113,10 @@ class _Emitter:
         self._values.mask = outer
 
     # Nests.
+
+    def _vector_of(self, nest: Nest, place: Place) -> Vector | None:
+        size = self._machine.loop_bytes
+        return vector_of(nest, place, self._placement, size) if size else None
 
     def _nest(self, nest: Nest, place: Place, level: int) -> None:
         """The part of `nest` that lies within so many of its loops."""
@@ -209,12 +212,16 @@ class _Emitter:
         ]
         if is_reduced:
             assert write.op is not None
-            found, *rest = (f.reduced(write.op, *part) for part in parts)
+            found, *rest = (self._merged(write.op, *part) for part in parts)
             found = f.operation(write.op, kind, kind, found, *rest) if rest else found
         else:
             ((own, found),) = parts
             found = f.splat(kind, found) if kind.lanes > own.lanes else found
         self._store(write.buffer, base, write.offset, found, False)
+
+    def _merged(self, op: Op, kind: Type, parts: str) -> str:
+        """The result of a reduction that ran along the vector."""
+        return self._f.reduced(op, kind, parts)
 
     def _compute(self, place: Place, writes: Sequence[Write] = ()) -> None:
         """The expressions at `place`, and each of the `writes` as soon as it has its operands."""
@@ -265,6 +272,10 @@ class _Emitter:
             value = self._f.operation(Op.SELECT, kind, kind, self._values.mask, value, old)
         self._memory.store(buffer, base, offset, value)
 
+    def _entries(self, size: int) -> contextlib.AbstractContextManager[str]:
+        """A loop whose turns may come in any order."""
+        return self._f.count(0, size)
+
     def _copy(self, copy: Copy) -> None:
         f, memory = self._f, self._memory
         if memory.owner(copy.target) is memory.owner(copy.source):
@@ -275,7 +286,7 @@ class _Emitter:
             count = ("i64", str(size * kind.dtype.itemsize))
             f.call("llvm.memmove.p0.p0.i64", "void", *ends, count, ("i1", "false"))
             return
-        with f.count(0, size) as index:
+        with self._entries(size) as index:
             value = memory.load(copy.source, (index, 1, 0), 0)
             if kind.lanes > memory.type(copy.source).lanes:
                 value = f.splat(kind, value)
@@ -311,16 +322,16 @@ class _Emitter:
             f.set(word, left, f.value(f"and i64 {bits}, {f.value(f'sub i64 {bits}, 1')}"))
             yield f.call("llvm.cttz.i64", "i64", ("i64", bits), ("i1", "true"))
 
+    def _next_share(self) -> str:
+        """The first of its rows."""
+        return self._f.value("atomicrmw add ptr %next, i64 %share monotonic")
+
     def _claim(self, claim: Claim) -> None:
         f, word = self._f, type_of(INT64, 1)
         following, end = f.variable(word), f.variable(word)  # The rows that this group has in hand.
         with self._each_active_lane() as lane:
             with f.when(f.value(f"icmp eq i64 {f.get(word, following)}, {f.get(word, end)}")):
-                f.set(
-                    word,
-                    following,
-                    first := f.value("atomicrmw add ptr %next, i64 %share monotonic"),
-                )
+                f.set(word, following, first := self._next_share())
                 f.set(word, end, f.value(f"add i64 {first}, %share"))
             row = f.get(word, following)
             f.set(word, following, f.value(f"add i64 {row}, 1"))
@@ -332,11 +343,7 @@ class _Emitter:
             row = f.get(type_of(INT64, 1), memory.in_lane(transfer.row, "0", lane)[1])
             for pair in filter(lambda pair: pair[0].size, transfer.pairs):
                 first = f.value(f"mul i64 {row}, {pair[0].size}")
-                with (
-                    f.count(0, pair[0].size)
-                    if pair[0].size > 1
-                    else contextlib.nullcontext("0") as k
-                ):
+                with self._entries(pair[0].size) as k:
                     in_row = f.value(f"add i64 {first}, {k}")
                     (element, target), (_, source) = (
                         memory.in_lane(x, k if x.argument is None else in_row, lane) for x in pair

@@ -60,7 +60,7 @@ class Memory:
 
     def load(self, buffer: Buffer, base: Base, offset: int) -> str:
         f, kind = self._f, self.type_at(buffer, base)
-        if self._is_in_registers(buffer):
+        if self.is_in_registers(buffer):
             return f.get(kind, self._variable(buffer, offset))
         stored, size = _as_stored(kind.dtype, kind.lanes), str(kind.dtype.itemsize)
         if (
@@ -89,7 +89,7 @@ class Memory:
 
     def store(self, buffer: Buffer, base: Base, offset: int, value: str) -> None:
         f, kind = self._f, self.type_at(buffer, base)
-        if self._is_in_registers(buffer):
+        if self.is_in_registers(buffer):
             f.set(kind, self._variable(buffer, offset), value)
             return
         stored = _as_stored(kind.dtype, kind.lanes)
@@ -151,7 +151,7 @@ class Memory:
         mask, size = type_of(BOOL, lanes), str(buffer.dtype.itemsize)
         return [(f"<{lanes} x ptr>", pointers), ("i32", size), (mask.text, mask.constant(True))]
 
-    def _is_in_registers(self, buffer: Buffer) -> bool:
+    def is_in_registers(self, buffer: Buffer) -> bool:
         return (
             buffer.argument is None and buffer.table is None and buffer not in self._storage.owners
         )

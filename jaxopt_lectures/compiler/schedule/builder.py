@@ -66,6 +66,11 @@ class Unrolling:
     last: int = 16
 
 
+def along_loops(axis: int) -> Unrolling:
+    """For a kernel with one lane, whose vectors run along its loops."""
+    return Unrolling(axis=axis, row=1, tile=4, panel=1, last=3)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Array:
     """`at(position)` gives an entry.

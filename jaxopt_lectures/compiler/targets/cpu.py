@@ -4,9 +4,10 @@ import dataclasses
 import hashlib
 import sys
 
+from jaxopt_lectures.compiler.codegen.emitter import Emitter
 from jaxopt_lectures.compiler.codegen.instructions import Function
 from jaxopt_lectures.compiler.pipeline import Code
-from jaxopt_lectures.compiler.schedule.builder import Unrolling
+from jaxopt_lectures.compiler.schedule.builder import Unrolling, along_loops
 from jaxopt_lectures.compiler.targets import cache, llvm
 from jaxopt_lectures.compiler.targets.processor import Processor
 from jaxopt_lectures.compiler.targets.running import JOB_HEADER, CpuKernel
@@ -87,12 +88,11 @@ class Cpu:
 
     platform = "cpu"
     lacks = ()
+    emitter = Emitter
 
     @property
     def unrolling(self) -> Unrolling:
-        if not self.vectorises_loops:
-            return Unrolling()
-        return Unrolling(axis=7 if self.is_compact else 16, row=1, tile=4, panel=1, last=3)
+        return along_loops(7 if self.is_compact else 16) if self.vectorises_loops else Unrolling()
 
     @property
     def loop_bytes(self) -> int:

@@ -1,7 +1,6 @@
-"""Kernels for NVIDIA's GPUs, with one row a thread. They are launched on XLA's stream.
+"""Launches kernels on NVIDIA's GPUs, on XLA's stream.
 
-The threads of a warp refill together, as the lanes of a vector do. The driver assembles the PTX,
-through NVIDIA's `cuda-bindings`.
+The driver assembles the PTX, through NVIDIA's `cuda-bindings`.
 """
 
 import collections
@@ -19,62 +18,18 @@ import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from jaxopt_lectures.compiler.codegen.instructions import Function
+from jaxopt_lectures.compiler.codegen.warps import WARP
 from jaxopt_lectures.compiler.ir.refusal import Unsupported
 from jaxopt_lectures.compiler.pipeline import Code
-from jaxopt_lectures.compiler.schedule.builder import Unrolling
 from jaxopt_lectures.compiler.targets import llvm
 
-WARP, BLOCK = 32, 64  # Threads.
+BLOCK = 64  # Threads, where each has a solve of its own.
+WORKSPACE = 2**28  # Bytes, for the scratch memory of all the warps of a launch.
+_MOST_WARPS = 4096  # About as many blocks as a large card holds at once.
+_COUNTER = 128  # Bytes at the front of the workspace, where the rows are counted.
 _TRIPLE = "nvptx64-nvidia-cuda"
 _ARCHITECTURE = "sm_60"  # The driver compiles this PTX for any later card.
-_MOST_ARGUMENTS = 500  # A launch carries 4 KiB of them.
 _WITHOUT_TIMING = 2  # CU_EVENT_DISABLE_TIMING.
-
-_MODULE = """{definitions}
-attributes #0 = {{ nounwind convergent }}
-
-define ptx_kernel void @run(ptr %next, i64 %rows{parameters}) #0 {{
-%share = add i64 0, 1
-%scratch = alloca [{scratch} x i8], align 16
-{body}
-}}
-"""
-
-
-@dataclasses.dataclass(frozen=True)
-class Cuda:
-    """A `Target`."""
-
-    platform = "cuda"
-    lanes = 1
-    unrolling = Unrolling(entries=128)  # Only what is unrolled can stay in a thread's registers.
-    group = WARP
-    loop_bytes = 0
-    lacks = ("fmod",)
-    most_scratch = 2**16  # The driver sets this much aside for every thread that the card can hold.
-
-    def count_lanes(self, f: Function, flags: str) -> str:
-        votes = f.call("llvm.nvvm.vote.ballot.sync", "i32", ("i32", "-1"), ("i1", flags))
-        return f.value(f"zext i32 {f.call('llvm.ctpop.i32', 'i32', ('i32', votes))} to i64")
-
-    def is_stopped(self, f: Function) -> str:
-        return "false"
-
-    def kernel(self, code: Code) -> "CudaKernel":
-        return CudaKernel(code, self)
-
-    def module(self, code: Code) -> str:
-        if len(code.arguments) > _MOST_ARGUMENTS:
-            raise Unsupported(
-                f"it has {len(code.arguments)} arrays, over a launch's {_MOST_ARGUMENTS}"
-            )
-        return _MODULE.format(
-            definitions=code.function.module.text,
-            parameters="".join(f", ptr noalias %argument{k}" for k in code.arguments),
-            scratch=code.scratch,
-            body=code.function.body,
-        )
 
 
 def check_bindings() -> None:
@@ -111,7 +66,7 @@ class _Loaded:
     """A kernel in one context.
 
     Attributes:
-        threads: How many to give it.
+        threads: How many to give it, if each has a solve.
         events: For each stream, one that follows its last launch there.
     """
 
@@ -148,10 +103,10 @@ def _first_device() -> int:
 class CudaKernel:
     """PTX, which is loaded on each device where it is launched, and unloaded after this is gone."""
 
-    lanes = WARP
-
-    def __init__(self, code: Code, target: Cuda) -> None:
-        self.arguments, self.scratch, self._text = code.arguments, code.scratch, target.module(code)
+    def __init__(self, code: Code, text: str, takes_warps: bool) -> None:
+        """If it `takes_warps`, each solve has one."""
+        self.arguments, self.scratch, self._text = code.arguments, code.scratch, text
+        self.takes_warps, self.lanes = takes_warps, 1 if takes_warps else WARP
         self._loaded: dict[int, _Loaded] = {}
 
     @functools.cached_property
@@ -174,30 +129,29 @@ class CudaKernel:
     def __call__(
         self, inputs: Sequence[jax.Array], outputs: Sequence[Any], rows: int, lanes: int | None
     ) -> Sequence[jax.Array]:
-        """`outputs` are the shapes of the results that it writes. At most `lanes` threads run."""
+        """`outputs` are the shapes of the results that it writes. At most `lanes` solves run."""
+        warps = 0
+        if self.takes_warps:
+            warps = min(rows, lanes or _MOST_WARPS, WORKSPACE // max(self.scratch, 1))
 
         def launch(context: Any, results: Sequence[Any], *operands: Any) -> None:
-            counter, *pointers = (
+            workspace, *pointers = (
                 x.__cuda_array_interface__["data"][0]
                 for x in (results[-1], *operands, *results[:-1])
             )
-            self.launch(context.stream, counter, pointers, rows, lanes)
+            self._launch(context.stream, [workspace, rows, *pointers], warps, lanes)
 
-        counter = jax.ShapeDtypeStruct((2,), np.uint32)
-        return buffer_callback(launch, [*outputs, counter])(*inputs)[:-1]
+        workspace = jax.ShapeDtypeStruct(((_COUNTER + warps * self.scratch) // 4,), np.uint32)
+        return buffer_callback(launch, [*outputs, workspace])(*inputs)[:-1]
 
-    def launch(
-        self, stream: int, counter: int, pointers: Sequence[int], rows: int, lanes: int | None
-    ) -> None:
-        """`counter` points to 8 bytes on the device, in which the threads count the rows."""
-        context = _checked("cuStreamGetCtx", stream)
+    def _launch(self, stream: int, words: Sequence[int], warps: int, lanes: int | None) -> None:
+        context, (counter, rows, *_) = _checked("cuStreamGetCtx", stream), words
         with _inside(context):
-            loaded = self._in_context(context)
-            blocks = -(-min(rows, lanes or loaded.threads) // BLOCK)
-            values = np.array([counter, rows, *pointers], np.uint64)
+            loaded, values = self._in_context(context), np.array(words, np.uint64)
+            blocks = warps or -(-min(rows, lanes or loaded.threads) // BLOCK)
             addresses = values.ctypes.data + 8 * np.arange(len(values), dtype=np.uint64)
             _checked("cuMemsetD32Async", counter, 0, 2, stream)
-            shape = blocks, 1, 1, BLOCK, 1, 1
+            shape = blocks, 1, 1, WARP if warps else BLOCK, 1, 1
             _checked("cuLaunchKernel", loaded.function, *shape, 0, stream, addresses.ctypes.data, 0)
             with _LOADING:
                 if stream not in loaded.events:
