@@ -16,7 +16,7 @@ _MOST_OBJECTS, _MOST_BYTES = 256, 2**18  # Beyond these, looking would cost more
 _IMMUTABLE = {type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis)}
 _JITTED = type(jax.jit(abs))
 _CONTAINERS = (tuple, list, dict)
-_PURE_MODULES = ("jax", "numpy", "math")
+_PURE_MODULES = ("jax", "optax", "numpy", "math")
 # Names by which code may reach state that no snapshot shows.
 _IMPURE = frozenset(
     """random load loadtxt genfromtxt fromfile fromregex memmap lib ctypeslib datetime64 config open
@@ -167,7 +167,7 @@ def _attributes_of(code: types.CodeType) -> tuple[str, ...]:
 
 
 def _is_pure(value: Any) -> bool:
-    """Whether it is a constant, a module or a function of JAX, NumPy or `math`."""
+    """Whether it is a constant, a module or a function of JAX, optax, NumPy or `math`."""
     if isinstance(value, np.ufunc | jnp.ufunc):
         name = getattr(value, "__name__", "")
         return any(getattr(library, name, None) is value for library in (np, jnp))

@@ -9,6 +9,9 @@ jobs. Each of those begins with the address of its own `run`, and a flag for a l
 
 import ctypes
 import dataclasses
+import functools
+import os
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -94,15 +97,19 @@ class CpuKernel:
         def work(_: Any) -> bool:
             return bool(self._run(job) & 1) or any(own[_FAILED] for own in links.values())
 
-        pool = None if is_brief else ThreadPoolExecutor(threads)
+        spread = map if is_brief else _workers(os.getpid()).map
         try:  # Each thread holds on to the code and the arrays for as long as it runs.
-            if any(list((pool.map if pool else map)(work, [(table, owner)] * threads))):
+            if any(list(spread(work, [(table, owner)] * threads))):
                 raise MemoryError(f"A kernel could not get {self.scratch:,} bytes of memory.")
         finally:
             for own in (job, *links.values()):
                 own[_STOP] = 1
-            if pool:
-                pool.shutdown(wait=False)
+
+
+@functools.cache
+def _workers(process: int) -> ThreadPoolExecutor:
+    """It starts a thread only if none is idle. A fork has no threads, and so gets its own."""
+    return ThreadPoolExecutor(sys.maxsize, "jaxopt_lectures")
 
 
 def _words(values: Sequence[int]) -> Any:
