@@ -148,8 +148,7 @@ def _take_out_prelude(graph: Block, origins: dict[Node, Origin]) -> tuple[Origin
 
 
 def _is_passed(table: np.ndarray) -> bool:
-    """The indices of a sparse pattern are of this dtype. They come from the user's data, which must
-    stay out of the cache."""
+    """The indices of a sparse pattern are of this dtype. Passing them keeps the code short."""
     return table.nbytes > _LARGEST_WRITTEN or (table.dtype == np.uint32 and table.size > _FEW)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import AbstractMesh, Mesh
 from jax.tree_util import PyTreeDef
 
 from jaxopt_lectures.pytrees.records import Static, is_built_in
@@ -42,7 +43,7 @@ def spelled(value: Any) -> str:
     elif _is_of_library(type(value)) and not (callable(value) or hasattr(value, "__array__")):
         if " at 0x" not in (text := repr(value)) and type(value).__module__ != "builtins":
             return text
-    elif isinstance(value, jax.sharding.AbstractMesh):
+    elif isinstance(value, AbstractMesh) or (isinstance(value, Mesh) and value.empty):
         return repr(value)
     raise Nameless(repr(type(value)))
 

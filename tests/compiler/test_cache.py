@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 
 import jaxopt_lectures as jl
 from jaxopt_lectures.compiler.targets import cache, llvm
@@ -56,6 +57,35 @@ def test_a_kernel_is_found_without_tracing_unless_something_differs(work_of, mon
         assert "code" in work_of(roots)
     monkeypatch.setattr(cache, "source_digest", lambda: "another release")
     assert work_of(roots) == {"trace", "code"}
+
+
+@pytest.mark.slow
+def test_a_sparse_solve_is_found_by_its_pattern(work_of):
+    def fit(offset, scale):
+        rows = scipy.sparse.diags_array([scale, 1.0], offsets=[0, offset], shape=(80, 80))
+        program = jl.QuadraticProgram(
+            scipy.sparse.eye_array(80), np.ones(80), A=rows, b=np.ones(80)
+        )
+        assert_solved(jl.solve(program), np.linalg.solve(rows.toarray(), np.ones(80)))
+
+    assert "code" in work_of(lambda: fit(1, 2.0)) and not work_of(lambda: fit(1, 3.0))
+    assert "trace" in work_of(lambda: fit(-1, 2.0))
+
+
+def test_a_function_that_calls_jitted_ones_is_found_too(work_of):
+    def solve():
+        assert_solved(
+            jl.minimize(lambda x: jnp.linalg.norm(jnp.diff(x, prepend=2.0)) ** 2, np.ones(2)),
+            np.full(2, 2.0),
+        )
+
+    def solve_many():
+        starts = jl.each(np.ones((2, 2)))
+        assert_solved(
+            jl.minimize(lambda x: jnp.sum(jax.nn.softplus(x) - x / 2), starts), np.zeros((2, 2))
+        )
+
+    assert all(work_of(call) and not work_of(call) for call in (solve, solve_many))
 
 
 def test_an_edited_rule_for_a_derivative_is_not_stale(work_of):

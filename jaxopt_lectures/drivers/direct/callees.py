@@ -74,7 +74,7 @@ def compiled_callee(callee: Callee, order: int, _: Any) -> CompiledCallee | None
     is_light = _HEAVY.isdisjoint(footprint(closed).primitives)
     request = Request(is_compact=is_light, is_awaited=True, is_link=True)
     found = compiled(Signature.of(_end_to_end, batch, request))
-    if found is None or found.with_prelude:
+    if found is None or found.with_prelude or found.tables:
         return None
     return CompiledCallee(found.call, closed.consts, axes, callee.length or 0)
 

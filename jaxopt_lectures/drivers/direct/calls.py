@@ -35,8 +35,7 @@ class Ready:
 
     def run(self, rows: int | None, is_brief: bool) -> PyTree:
         found = self.compiled
-        operands = found.with_prelude(self.operands) if found.with_prelude else self.operands
-        arrays = found.call(operands, rows, self.threads, self.links, is_brief)
+        arrays = found.call(found.operands(self.operands), rows, self.threads, self.links, is_brief)
         return found.outputs(arrays, self.device)
 
 

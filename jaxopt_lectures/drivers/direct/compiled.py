@@ -106,14 +106,24 @@ class Compiled:
 
     Attributes:
         keys: For each output, its dtype if it is a random key.
+        tables: Its last operands, if they are all constant, as the indices of a sparse pattern are.
         with_prelude: Gives all its operands, if XLA must compute some.
     """
 
     call: DirectCall
     structure: Any
     keys: Sequence[Any]
+    tables: Sequence[np.ndarray] = ()
     with_prelude: Any = None
     _calls: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+
+    @property
+    def is_storable(self) -> bool:
+        is_small = sum(own.nbytes for own in self.tables) <= cache.MOST_BYTES // 16
+        return is_small and not (self.with_prelude or any(self.keys))
+
+    def operands(self, leaves: list[Any]) -> list[Any]:
+        return self.with_prelude(leaves) if self.with_prelude else [*leaves, *self.tables]
 
     def outputs(self, arrays: list[np.ndarray], device: Any) -> PyTree:
         is_often = next(self._calls) >= _CALLS_BEFORE_JIT and device is None
@@ -142,7 +152,7 @@ def compiled(signature: Signature) -> Compiled | None:
             if entry := cache.read(key):
                 return _restored(json.loads(entry), signature)
     found = _traced(signature)
-    if key and found and not (found.with_prelude or any(found.keys)) and cache.is_source_loaded():
+    if key and found and found.is_storable and cache.is_source_loaded():
         with contextlib.suppress(Nameless):
             cache.write(key, json.dumps(_entry(found, signature)).encode())
     return found
@@ -163,23 +173,28 @@ def _traced(signature: Signature) -> Compiled | None:
         load(kernel)
     except Unsupported:
         return None
-    extra = translation_of(closed, "cpu").graph.parameters[len(closed.in_avals) :]
-    prelude = functools.partial(with_prelude, closed, "cpu", mapped=signature.mapped)
+    translation = translation_of(closed, "cpu")
+    extra = translation.graph.parameters[len(closed.in_avals) :]
     call = DirectCall.of(kernel, closed, [own.dtype for own in extra])
-    keys = list(map(key_type, closed.out_avals))
-    return Compiled(call, program.structure, keys, prelude if extra else None)
+    found = functools.partial(Compiled, call, program.structure, [*map(key_type, closed.out_avals)])
+    if len(translation.tables) == len(extra):
+        return found(list(translation.tables.values()))
+    return found((), functools.partial(with_prelude, closed, "cpu", mapped=signature.mapped))
 
 
 def _entry(found: Compiled, signature: Signature) -> Any:
     call, kernel = found.call, found.call.kernel
     facts = [kernel.arguments, kernel.lanes, kernel.scratch, kernel.links, kernel.digest.hex()]
-    return [facts, call.inputs, call.outputs, as_json(found.structure, signature.known_nodes())]
+    tables = [(own.dtype.str, own.tobytes().hex()) for own in found.tables]
+    structure = as_json(found.structure, signature.known_nodes())
+    return [facts, call.inputs, call.outputs, structure, tables]
 
 
 def _restored(entry: Any, signature: Signature) -> Compiled:
-    (*facts, digest), inputs, outputs, structure = entry
+    (*facts, digest), inputs, outputs, structure, tables = entry
     arguments, lanes, scratch, links = facts
     load(kernel := CpuKernel(arguments, lanes, scratch, links, bytes.fromhex(digest)))
     inputs, outputs = ([Layout(*own) for own in side] for side in (inputs, outputs))
     structure = from_json(structure, signature.known_nodes())
-    return Compiled(DirectCall(kernel, inputs, outputs), structure, [None] * len(outputs))
+    tables = [np.frombuffer(bytes.fromhex(digits), dtype) for dtype, digits in tables]
+    return Compiled(DirectCall(kernel, inputs, outputs), structure, [None] * len(outputs), tables)

@@ -15,6 +15,7 @@ import scipy
 from jax import lax
 
 from jaxopt_lectures.linalg import products
+from jaxopt_lectures.pytrees.spelling import spelled
 
 _CHUNK, _WAIT = 4, 2  # Entries; and the time of a wait, in entries.
 
@@ -35,6 +36,10 @@ class Pattern:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Pattern) and self._key == other._key
+
+    @property
+    def spelling(self) -> str:
+        return spelled(self._key)
 
     def __repr__(self) -> str:
         return f"Pattern({self.shape}, {len(self.rows):,} entries, {self._key[1].hex()[:16]})"
