@@ -10,6 +10,7 @@ NEEDS = {
     "working_day": ["optimistix"],
     "first_calls": [],
     "compile_times": [],
+    "interfaces": ["cvxpy"],
     "large_problem": ["optimistix"],
     "batch_fit": ["optimistix"],
     "models": ["optimistix", "diffrax", "lineax", "tinygp", "numpyro"],
@@ -41,7 +42,7 @@ NEEDS = {
 IN_FLOAT32 = {
     **dict.fromkeys(["multistart", "scale", "large_problem", "batch_fit", "batch_qp"], ()),
     **dict.fromkeys(["arithmetic", "inner_solves", "roots", "engines", "constrained", "em"], ()),
-    "native": (),
+    **dict.fromkeys(["native", "models", "control", "sparse_control"], ()),
     "evolution": ("genetic", "symbolic"),
 }
 

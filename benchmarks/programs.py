@@ -1,12 +1,13 @@
-"""The public sets of programs at default settings, beside Clarabel."""
+"""The public sets of programs at default settings, beside Clarabel, and on LPs beside HiGHS."""
 
 import argparse
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import clarabel
+import highspy
 import jax
 import numpy as np
 from scipy import sparse
@@ -66,8 +67,36 @@ def peer(program: Any) -> Outcome:
     return _PEER_ANSWERS.get(status, answer), found.solve_time, found.solve_time
 
 
-def row(name: str, label: str, solve: Callable[[Any], Outcome]) -> list[Any]:
-    outcomes = [(problem, *solve(jl.read_problem(problem.path))) for problem in listed(name)]
+def highs(program: Any) -> Outcome:
+    solver, size = highspy.Highs(), len(program.c)
+    for option in ("output_flag", False), ("threads", 1), ("time_limit", _PEER_LIMIT):
+        solver.setOptionValue(*option)
+    solver.addVars(size, program.bounds.lower, program.bounds.upper)
+    solver.changeColsCost(size, np.arange(size), program.c)
+    for matrix, limits, room in (program.A, program.b, 0), (program.G, program.h, np.inf):
+        if matrix is not None:
+            rows = matrix.tocsr()
+            entries = rows.nnz, rows.indptr[:-1], rows.indices, rows.data
+            solver.addRows(len(limits), limits - room, limits, *entries)
+    seconds = harness.seconds(solver.run)
+    status = solver.modelStatusToString(solver.getModelStatus()).lower()
+    answer = solver.getObjectiveValue() + program.constant if status == "optimal" else status
+    return answer, seconds, seconds
+
+
+def rows(name: str) -> Iterator[list[Any]]:
+    programs = [(problem, jl.read_problem(problem.path)) for problem in listed(name)]
+    for kind in dict.fromkeys(type(program) for _, program in programs):
+        solvers = {"`InteriorPoint`": ours, "Clarabel": peer}
+        solvers |= {"HiGHS": highs} if kind is jl.LinearProgram else {}
+        for label, solve in solvers.items():
+            outcomes = [
+                (own, *solve(program)) for own, program in programs if type(program) is kind
+            ]
+            yield row(f"{name}, {kind.__name__}", label, outcomes)
+
+
+def row(name: str, label: str, outcomes: list[Any]) -> list[Any]:
     missed = [(problem, answer) for problem, answer, *_ in outcomes if not problem.agrees(answer)]
     wrong = [
         problem.name
@@ -91,7 +120,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("sets", nargs="*", default=SETS)
     names = list(filter(listed, harness.start(__doc__, parser).sets))
-    solvers = {"`InteriorPoint`": ours, "Clarabel": peer}
     harness.print_table(
         [
             "set",
@@ -103,5 +131,5 @@ if __name__ == "__main__":
             "first call",
             "missed",
         ],
-        (row(name, *solver) for name in names for solver in solvers.items()),
+        (own for name in names for own in rows(name)),
     )
