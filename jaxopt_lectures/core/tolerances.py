@@ -24,6 +24,8 @@ PROFILE_REACH = Tolerance(-1 / 3)
 NEAREST_PROBE = Tolerance(0.75)
 # Near a minimum the value is quadratic, so values alone locate x only this closely.
 HALF_THE_DIGITS = Tolerance(0.5)
+# A change of a value by less may be rounding, as in a sum of squares of small differences.
+SLIGHT_CHANGE = Tolerance(0.4)
 # A quantity that has shrunk by this factor is zero: the square of a residual that is rounding.
 VANISHED = Tolerance(2)
 # An x that has grown by this factor has left for infinity. It is finite in float32, squared too.

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from jaxopt_lectures.core import tolerances
 from jaxopt_lectures.judge.probes import NOISE_MARGIN, ROUGH, Probe
 from jaxopt_lectures.pytrees.records import record
 
@@ -184,7 +185,10 @@ class LengthSearch:
         )
         is_biased = is_real & (abs(probe.mismatch / (self.error * self.below) - 1) < 1 / 2)
         hidden = abs(probe.mismatch) * jnp.fmin(abs(probe.mismatch / probe.bend), 1) / 2
-        seen = self.is_quiet * probe.noise(taken, is_short=self.tries == 0)
+        # A first probe that barely changes the value has leapt no bump. A kink explains ½sᵀy.
+        is_slight = abs(probe.mismatch) < tolerances.SLIGHT_CHANGE(eps) * abs(probe.point.value)
+        margin = jnp.where((self.tries == 0) & is_slight, 0.5, 16).astype(taken.dtype)
+        seen = self.is_quiet * probe.noise(taken, margin)
         found = jnp.maximum(seen, jnp.where(is_biased, hidden, 0))
 
         # Beyond `most_noise` the probe has leapt over something, unless nothing changed at all.

@@ -55,14 +55,10 @@ class Probe:
         """How far the tangent at its end passes from the value at its start."""
         return abs(self.mismatch - self.bend / 2)
 
-    def noise(self, taken: jax.Array | float = 0, is_short: jax.Array | bool = False) -> jax.Array:
-        """The mismatch that the change of slope cannot explain, or all of it if the value has been
-        rounded so as to stay put. Other directions may have `taken` a part of sᵀy.
-
-        A probe that `is_short` cannot leap a bump, so a kink's ½sᵀy is the most that it explains.
-        """
-        share = jnp.where(is_short, 0.5, 16).astype(self.rise.dtype)
-        explained = share * (abs(self.bend - taken) + taken) * (self.rise != 0)
+    def noise(self, taken: jax.Array | float = 0, margin: jax.Array | float = 16) -> jax.Array:
+        """The mismatch, beyond `margin` times the change of slope; or all of it, if the value has
+        been rounded so as to stay put. Other directions may have `taken` a part of sᵀy."""
+        explained = margin * (abs(self.bend - taken) + taken) * (self.rise != 0)
         return jnp.maximum(abs(self.mismatch) - explained, 0) * (self.is_nearby | (self.rise == 0))
 
     def crosses_kink(self, noise: jax.Array) -> jax.Array:

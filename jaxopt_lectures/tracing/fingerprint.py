@@ -29,12 +29,14 @@ class Fingerprint:
         has_rule: It holds a custom derivative, which only differentiating shows.
         rule_captures: A function with a custom derivative closes over an array. Its rule is
             traced later and keeps the value that it finds then.
+        may_change: A function inside it closes over a NumPy array, which JAX does not copy.
     """
 
     key: Hashable = ()
     has_callback: bool = False
     has_rule: bool = False
     rule_captures: bool = False
+    may_change: bool = False
 
 
 # The jaxprs of jitted functions recur from trace to trace, and may hold large constants.
@@ -95,15 +97,18 @@ def derivative_key(jaxpr: Jaxpr, order: int = 1) -> Hashable | None:
 
 def _parameter(value: Any, found: Fingerprint) -> Hashable:
     if isinstance(value, Jaxpr | ClosedJaxpr):
-        if value not in _KNOWN:
+        if value not in _KNOWN or _KNOWN[value].may_change:
             jaxpr, consts = open_jaxpr(value)
-            check_inner_constants(jaxpr, consts)  # Here it is done just once.
+            if value not in _KNOWN:
+                check_inner_constants(jaxpr, consts)
             inner = fingerprint(jaxpr)
+            inner.may_change |= not all(isinstance(own, jax.Array) for own in consts)
             inner.key = (inner.key, tuple(map(array_key, consts)))
             _KNOWN[value] = inner
         found.has_callback |= _KNOWN[value].has_callback
         found.has_rule |= _KNOWN[value].has_rule
         found.rule_captures |= _KNOWN[value].rule_captures
+        found.may_change |= _KNOWN[value].may_change
         return _KNOWN[value].key
     if isinstance(value, tuple | list):
         return tuple(_parameter(item, found) for item in value)

@@ -88,6 +88,19 @@ def test_a_function_that_calls_jitted_ones_is_found_too(work_of):
     assert all(work_of(call) and not work_of(call) for call in (solve, solve_many))
 
 
+def test_a_constant_that_changed_in_place_leaves_no_stale_kernel(folder):
+    def bowl(centre):
+        return jax.jit(lambda x: jnp.sum((x - centre) ** 2))
+
+    first, starts = bowl(centre := np.array([1.0, 2])), jl.each(np.zeros((2, 2)))
+    jl.minimize(lambda x: first(x), np.zeros(2))
+    centre += 5
+    jl.minimize(lambda x: first(x), starts)
+    clear_caches()
+    second = bowl(np.array([1.0, 2]))
+    assert_solved(jl.minimize(lambda x: second(x), starts), np.array([[1, 2]] * 2))
+
+
 def test_an_edited_rule_for_a_derivative_is_not_stale(work_of):
     def solve(target):
         flat = jax.custom_jvp(lambda x: x**2)

@@ -11,7 +11,6 @@ import ctypes
 import dataclasses
 import functools
 import os
-import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -97,10 +96,15 @@ class CpuKernel:
         def work(_: Any) -> bool:
             return bool(self._run(job) & 1) or any(own[_FAILED] for own in links.values())
 
-        spread = map if is_brief else _workers(os.getpid()).map
+        pool = None if is_brief else _workers(os.getpid())
         try:  # Each thread holds on to the code and the arrays for as long as it runs.
-            if any(list(spread(work, [(table, owner)] * threads))):
+            if any(list((pool.map if pool else map)(work, [(table, owner)] * threads))):
                 raise MemoryError(f"A kernel could not get {self.scratch:,} bytes of memory.")
+        except KeyboardInterrupt:
+            if pool:  # It may have lost track of a thread that it was starting.
+                _workers.cache_clear()
+                pool.shutdown(wait=False)
+            raise
         finally:
             for own in (job, *links.values()):
                 own[_STOP] = 1
@@ -108,8 +112,8 @@ class CpuKernel:
 
 @functools.cache
 def _workers(process: int) -> ThreadPoolExecutor:
-    """It starts a thread only if none is idle. A fork has no threads, and so gets its own."""
-    return ThreadPoolExecutor(sys.maxsize, "jaxopt_lectures")
+    """It starts threads as they are needed. A fork has none of them, and so gets its own."""
+    return ThreadPoolExecutor(max(4 * usable_cores(), 32), "jaxopt_lectures")
 
 
 def _words(values: Sequence[int]) -> Any:
