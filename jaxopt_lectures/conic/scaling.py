@@ -8,7 +8,11 @@ import jax.numpy as jnp
 from jaxopt_lectures.conic.form import StandardForm
 from jaxopt_lectures.linalg.equilibration import ruiz
 from jaxopt_lectures.linalg.products import or_one
-from jaxopt_lectures.linalg.sparse.matrix import largest, rescaled
+from jaxopt_lectures.linalg.sparse.matrix import (
+    largest,
+    main_diagonal,
+    rescaled,
+)
 from jaxopt_lectures.pytrees.records import record
 
 _PASSES = 8  # Of Ruiz's method.
@@ -52,7 +56,7 @@ def scaling_of(form: StandardForm) -> Scaling:
     b = jnp.where(jnp.abs(b) <= rounding / 4, 0, b)
     empty = separable & (abs(form.C).times(free.astype(q.dtype)) == 0)
     present = form.present & ~(empty & form.cones.is_inequality & (b >= 0))
-    rows, columns = _equilibrate(form, form.present.astype(q.dtype), free.astype(q.dtype))
+    rows, columns = _equilibrate(form, _loose_units(form, q))
     rows *= present
 
     unit = Scaling(columns=columns, rows=rows, cost=jnp.ones_like(q[0]), q=columns * q, b=rows * b)
@@ -70,10 +74,26 @@ def scaling_of(form: StandardForm) -> Scaling:
     return Scaling(columns=columns * length, rows=rows, cost=cost, q=unit.q * (length * cost), b=b)
 
 
-def _equilibrate(
-    form: StandardForm, rows: jax.Array, columns: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def _loose_units(form: StandardForm, q: jax.Array) -> jax.Array | float:
+    """A variable in no general row gets its unit from its curvature, or from its bounds if they are
+    nearer. These units have the geometric mean one, and all others are one."""
+    if form.P is None:
+        return 1.0
+    curvatures = main_diagonal(form.P)
+    is_loose = ~form.fixed & (largest(form.C.columns, 1) == 0) & (curvatures > 0)
+    roots, alone = jnp.sqrt(or_one(curvatures * is_loose)), -q / or_one(curvatures)
+    alone = alone if form.box is None else form.box.clip(alone)
+    lengths = or_one(_typical(is_loose * roots * abs(alone))) / roots
+    if form.box is not None:
+        lengths = jnp.minimum(lengths, jnp.maximum(abs(form.box.lower), abs(form.box.upper)))
+    logs = jnp.log(jnp.where(is_loose, lengths, 1))
+    mean = jnp.sum(logs) / or_one(jnp.sum(is_loose, dtype=q.dtype))
+    return jnp.where(is_loose, jnp.exp(logs - mean), 1)
+
+
+def _equilibrate(form: StandardForm, loose_units: jax.Array | float) -> tuple[jax.Array, jax.Array]:
     """Ruiz's method (2001) on the general rows. Bounds follow their variables."""
+    rows, columns = (own.astype(form.q.dtype) for own in (form.present, ~form.fixed))
     count, sizes = form.C.num_general, abs(form.C.columns)
     cones = form.cones if form.box is None else replace(form.cones, cones=form.cones.cones[:-1])
 
@@ -83,6 +103,7 @@ def _equilibrate(
         return cones.pooled(of_rows), or_one(columns * largest(rescaled(sizes, None, rows), 1))
 
     dense, columns = ruiz(norms, (rows[:count], columns), _PASSES)
+    columns *= loose_units
     sides = rows[count:].reshape(-1, len(columns)) / or_one(columns)
     return jnp.concatenate([dense, sides.ravel()]), columns
 

@@ -35,9 +35,9 @@ MESSAGES = {
     Status.STALLED: "Stalled before the optimality conditions held. If x or the data lie far "
     "from zero beside their spread, centre them, or use float64. Otherwise check that the "
     "variables have an effect here and that the gradient is right, loosen `tol`, or rescale the "
-    "variables. For equations, no root was found: try other starts, or a bracket. Under `EM`, a "
-    "sweep lowered the likelihood. In a search without derivatives, the values were all "
-    "the same, or noisy without `has_key`.",
+    "variables. For a program, give the variables like units. For equations, no root was found: "
+    "try other starts, or a bracket. Under `EM`, a sweep lowered the likelihood. In a search "
+    "without derivatives, the values were all the same, or noisy without `has_key`.",
     Status.NOT_FINITE: "The function or its gradient is NaN or infinite at the start, or wherever "
     "the solver tried to go next. Check the start, the data, the function's domain and any step "
     "size. A fit also ends so if too few of its points are left, or if it has NaN among them "

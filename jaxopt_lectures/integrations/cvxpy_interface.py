@@ -50,7 +50,7 @@ class ConicInterface(ConicSolver):
 
     def __init__(self, options: dict[str, Any]) -> None:
         super().__init__()
-        self._solver = InteriorPoint(**({"tries_active_set": not options} | options))
+        self._solver = InteriorPoint(**options) if options else InteriorPoint(tries_active_set=True)
         self._options = dataclasses.asdict(self._solver)
 
     def __eq__(self, other: object) -> bool:

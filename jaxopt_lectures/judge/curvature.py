@@ -146,7 +146,8 @@ class ConjugateAxes:
             is_pivot | (reading.is_last & reading.is_steep), direction / jnp.sqrt(size), 0
         )
         couplings = matvec(self.rows, probe.y) / jnp.sqrt(size)
-        is_conjugate = is_pivot & (probe.rise - probe.slope > _DEGENERATE * probe.bend)
+        is_parabola = reading.is_local & (probe.rise - probe.slope > _DEGENERATE * probe.bend)
+        is_conjugate = is_pivot & is_parabola
         is_kink = is_pivot & reading.is_kink
         crosses = is_kink & (self.kinks == 0) & (abs(couplings) > 1 / 4)
         reopens = crosses & (self.stages >= _CONJUGATE)

@@ -29,6 +29,8 @@ class Reading:
         is_convex: Whether the curvature is positive, and clear of all noise.
         is_steep: Whether the slope is.
         is_kink: Whether it comes from a jump of the slope.
+        is_local: Whether the probe was no longer than x. Along a flat direction it goes farther,
+            and how the slopes change there says nothing of the point.
         is_bowl: Whether the slope grew all the way, and not only at the edge of a plateau.
         turns: False unless the slopes of the first probe point to a minimum close by.
         factor: The next probe along this direction is so many times as long, unless it `is_last`.
@@ -44,6 +46,7 @@ class Reading:
     is_steep: jax.Array
     is_rough: jax.Array
     is_kink: jax.Array
+    is_local: jax.Array
     is_bowl: jax.Array
     turns: jax.Array
     factor: jax.Array
@@ -137,7 +140,7 @@ class LengthSearch:
         is_needlessly_long = is_convex & ~is_kink & (rounding > 0) & (eps * curvature > least)
         is_long |= is_needlessly_long | ~is_credible
         is_inside = (probe.rise >= probe.slope) & (probe.mismatch <= probe.bend * 0.6)
-        is_kink &= is_convex & is_inside & (is_short | is_near)
+        is_kink &= is_convex & is_inside & (is_short | is_near) & probe.is_nearby
 
         # Aim by the curvature. A value that bends down may do so as a higher power, and rise again.
         most = jnp.exp(-jnp.log(eps) / 4 * jnp.minimum(self.tries + 1, 3).astype(noise.dtype))
@@ -168,6 +171,7 @@ class LengthSearch:
             is_steep=is_credible & (abs(probe.slope) > doubt),
             is_rough=is_rough,
             is_kink=is_kink,
+            is_local=reach <= 1,
             is_bowl=(is_convex & is_curved) | (is_kink & (probe.rise > 0)),
             turns=(self.tries > 0) | (curvature > abs(probe.slope) / (8 * _AIM)),
             factor=factor,

@@ -54,3 +54,17 @@ def test_a_solver_that_is_named_takes_interior_steps():
     target = np.array([2, 0.5, -1])
     assert nearest(target).num_steps == 1 < nearest(target, jl.InteriorPoint()).num_steps
     assert_close(jax.jacobian(lambda target: nearest(target).x)(target), np.diag([0.0, 1, 0]))
+
+
+def test_variables_with_only_bounds_may_have_any_units_in_float32():
+    rng = np.random.default_rng(0)
+    roots, units = rng.normal(size=(100, 9, 6)), 10 ** rng.uniform(-6, 6, (100, 6))
+    P, x = roots.mT @ roots, np.clip(rng.normal(size=(100, 6)), -1, 1)
+    q = -np.einsum("kij,kj->ki", P, x) - np.trunc(x)
+    P, q, limits = (
+        jl.each(own) for own in (P * units[:, None] * units[..., None], q * units, 1 / units)
+    )
+    with jax.enable_x64(False):
+        runs = jl.solve(jl.QuadraticProgram(P, q, bounds=jl.Bounds(jl.each(-1 / units), limits)))
+    assert runs.success.all()
+    np.testing.assert_allclose(np.asarray(runs.x) * units, x, atol=1e-3)

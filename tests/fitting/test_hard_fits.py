@@ -109,3 +109,18 @@ def test_redundant_parameters_converge_in_float32(height):
         )
     assert fits.success.all()
     np.testing.assert_allclose(height(fits.x[:, 0], fits.x[:, 2]), 2, 2e-3)
+
+
+@pytest.mark.usefixtures("precision")
+def test_two_like_terms_that_start_alike_are_told_apart():
+    """Their start lies on a plane of symmetry, in which the best point is a saddle."""
+    t, rng = S / 4, np.random.default_rng(0)
+    heights, rates = rng.uniform(0.8, 1.2, (2, 50, 2, 1))
+    y = np.sum(heights * np.exp(-rates * np.array([[1], [4]]) * t), axis=1)
+
+    def decays(p, t):
+        return p[0] * jnp.exp(-p[1] * t) + p[2] * jnp.exp(-p[3] * t)
+
+    fits = jl.curve_fit(decays, t, jl.each(y), np.ones(4))
+    assert fits.success.all()
+    np.testing.assert_allclose(np.sort(fits.x[:, 1::2]), rates[..., 0] * [1, 4], 1e-3)
