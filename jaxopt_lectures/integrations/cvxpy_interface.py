@@ -50,7 +50,7 @@ class ConicInterface(ConicSolver):
 
     def __init__(self, options: dict[str, Any]) -> None:
         super().__init__()
-        self._solver = InteriorPoint(**options) if options else InteriorPoint(tries_active_set=True)
+        self._solver = dataclasses.replace(InteriorPoint(tries_active_set=True), **options)
         self._options = dataclasses.asdict(self._solver)
 
     def __eq__(self, other: object) -> bool:

@@ -18,7 +18,9 @@ def cost(x, data, inner_steps):
 
 
 def announce():
-    while not any("ThreadPoolExecutor" in thread.name for thread in threading.enumerate()):
+    while not any(
+        thread.name.startswith(("ThreadPool", "jaxopt")) for thread in threading.enumerate()
+    ):
         time.sleep(0.05)
     print("going", flush=True)
 

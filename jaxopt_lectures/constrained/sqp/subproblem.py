@@ -11,6 +11,7 @@ from jaxopt_lectures.conic.quadratic import QuadraticProgram
 from jaxopt_lectures.constrained.sqp.model import QuadraticModel
 from jaxopt_lectures.core import tolerances
 from jaxopt_lectures.core.solver import has_halted
+from jaxopt_lectures.drivers.derivatives.implicit import implied, solution_in
 from jaxopt_lectures.drivers.loop import Progress, Task
 from jaxopt_lectures.linalg.cholesky import solve_positive_definite
 from jaxopt_lectures.linalg.products import gram, matvec, max_norm, norm, or_one, vecmat
@@ -19,6 +20,7 @@ from jaxopt_lectures.linalg.symmetric import decouple
 from jaxopt_lectures.linalg.tolerances import eps_of
 from jaxopt_lectures.problems.bounds import Bounds
 from jaxopt_lectures.pytrees.records import record
+from jaxopt_lectures.pytrees.trees import constant
 
 _QP_STEPS = 40
 
@@ -56,14 +58,15 @@ def elastic(
     size, lower, upper = len(model.g), relaxed.lower, relaxed.upper
     bounds = Bounds(lower, upper if model.has_bounds else None)
     program = QuadraticProgram(relaxed.H, relaxed.g, G=relaxed.J, h=-relaxed.c, bounds=bounds)
-    task = Task(problem=program, x0=None, solver=InteriorPoint(max_steps=_QP_STEPS))
+    task = Task(problem=constant(program), x0=None, solver=InteriorPoint(max_steps=_QP_STEPS))
 
     def step(progress: Progress) -> Progress:
         progress = task.stepped(progress)
         return task.judged_if(progress, has_halted(progress.state))
 
-    # Unlike `run`, this loop has a derivative, which that of the outer steps needs.
-    found = task.report(jax.lax.while_loop(task.goes_on, step, task.begin()))
+    # The derivative of the outer steps needs that of this solution, and not of the way to it.
+    run = task.report(jax.lax.while_loop(task.goes_on, step, task.begin()))
+    found = implied(program, solution_in(run))
 
     # Of each slack and its multiplier, the smaller stands for zero.
     x, m = found.x, found.multipliers
