@@ -6,7 +6,7 @@ from dataclasses import field, replace
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.conic.active_sets.dual import dual_active_set, scaled_inverse, suits
+from jaxopt_lectures.conic.active_sets.dual import dual_active_set, suits
 from jaxopt_lectures.conic.active_sets.polish import polished
 from jaxopt_lectures.conic.form import StandardForm
 from jaxopt_lectures.conic.linear.kkt import DenseKKTSystem, KKTSystem
@@ -139,8 +139,7 @@ class InteriorPoint(Method, HasMultipliers, HasWarmStart):
 
         def pivoted() -> InteriorPointState:
             exact = _without_margin(form, state.scaling)
-            point = dual_active_set(exact, scaled_inverse(form, state.scaling))
-            found = with_warm_solution(self, exact, state, point)
+            found = with_warm_solution(self, exact, state, dual_active_set(exact, form.fixed))
             return replace(found, num_iterations=state.num_iterations + ~is_running(found))
 
         state = when(state.num_steps == 1, pivoted, state)

@@ -22,6 +22,7 @@ from jaxopt_lectures.linalg.products import (
     uneven_signs,
     vecmat,
 )
+from jaxopt_lectures.linalg.tolerances import eps_of
 from jaxopt_lectures.problems.feasible_set import Iterate
 from jaxopt_lectures.pytrees.records import record
 from jaxopt_lectures.pytrees.trees import get_row, select, when
@@ -195,6 +196,7 @@ class ConjugateGradients:
     second removes the gradient, until that bound shows that the rest of it can promise no fall.
 
     Attributes:
+        is_probed: The variables that this pass moves.
         residual: Scaled so that the search direction is the probe.
         remaining: Its squared length, in units of that at which the pass ends.
         inverse_bound: n·bᵀH⁻¹b / bᵀb, from the first pass.
@@ -203,6 +205,7 @@ class ConjugateGradients:
     """
 
     offset: jax.Array
+    is_probed: jax.Array
     residual: jax.Array
     remaining: jax.Array
     directions_left: jax.Array
@@ -226,6 +229,7 @@ class ConjugateGradients:
         first, zero = uneven_signs(here.x) * _free(here), jnp.zeros((), here.x.dtype)
         return cls(
             offset=nearest * _size(here.x) * first,
+            is_probed=_free(here),
             residual=first,
             remaining=(zero + here.x.size / _RESOLVED) * jnp.any(_free(here)),
             directions_left=jnp.int32(_BRIEF) if is_brief else most,
@@ -250,7 +254,32 @@ class ConjugateGradients:
         self, here: Iterate, probe: Probe, direction: jax.Array, reading: Reading
     ) -> "ConjugateGradients":
         again = replace(self, offset=reading.factor * direction)
-        return when(reading.is_last, lambda: self._onward(here, probe, reading), again)
+
+        def onward() -> "ConjugateGradients":
+            found = self._onward(here, probe, reading)
+            if here.binding is None:
+                return found
+            rounding = abs(self.offset) / 64 + 2 * eps_of(here.x) * abs(here.x)
+            is_cut = (abs(self.offset) - abs(probe.s) > rounding) & ~self.is_second_pass
+            has_rest = jnp.any(~is_cut & (self.residual != 0))
+            return select(jnp.any(is_cut) & has_rest, self._without(is_cut), found)
+
+        return when(reading.is_last, onward, again)
+
+    def _without(self, is_cut: jax.Array) -> "ConjugateGradients":
+        """A probe that a bound has cut short is conjugate to nothing. So the first pass goes on
+        afresh, without the variables that lack room. The second still answers for their slopes."""
+        residual = jnp.where(is_cut, 0, self.residual)
+        size = or_one(max_norm(residual))
+        remaining = self.remaining * dot(residual, residual) / dot(self.residual, self.residual)
+        return replace(
+            self,
+            offset=max_norm(self.offset) * residual / size,
+            is_probed=self.is_probed & ~is_cut,
+            residual=residual / size,
+            remaining=jnp.maximum(remaining, 2),
+            directions_left=self.directions_left - 1,
+        )
 
     def _onward(self, here: Iterate, probe: Probe, reading: Reading) -> "ConjugateGradients":
         # Take Newton's step along this direction.
@@ -262,7 +291,7 @@ class ConjugateGradients:
         # Find the next direction. A bound may have turned this one round.
         d, hd, square = probe.s / length, y / length, dot(self.residual, self.residual)
         reach = dot(self.residual, d) / dot(d, hd)
-        residual = self.residual - reach * hd
+        residual = self.residual - reach * hd * self.is_probed
         shrinkage = dot(residual, residual) / square
         onward = residual + shrinkage * jnp.sign(reach) * d
         remaining = self.remaining * shrinkage
@@ -280,6 +309,7 @@ class ConjugateGradients:
         return replace(
             self,
             offset=length * onward / max_norm(onward),
+            is_probed=jnp.where(turns, _free(here), self.is_probed),
             residual=residual / max_norm(onward),
             remaining=jnp.where(reading.is_convex & ~reading.is_kink, remaining, 0),
             directions_left=self.directions_left - 1,

@@ -155,3 +155,13 @@ def test_a_steep_logistic_written_the_textbook_way():
     fit = jl.curve_fit(step, t, step(truth, t), np.array([2, 0.1, 230]))
     assert_solved(fit, truth, 1e-3)
     assert np.all(fit.standard_errors < 1e-3)
+
+
+def test_many_variables_of_which_some_nearly_touch_their_bounds():
+    rng = np.random.default_rng(0)
+    rows, best = rng.normal(size=(300, 150)), 10 ** rng.uniform(-5, 0, 150)
+    misses = np.linalg.svd(rows)[0][:, 150:] @ rng.normal(0, 3, 150)
+    y = rows @ best + misses
+    found = jl.minimize(lambda x: jnp.sum((rows @ x - y) ** 2), np.ones(150), bounds=jl.Bounds(0))
+    assert_solved(found, best, 1e-3)
+    assert found.num_evals < 500

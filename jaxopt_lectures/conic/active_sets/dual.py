@@ -9,11 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_lectures.conic.form import StandardForm
-from jaxopt_lectures.conic.scaling import Scaling
 from jaxopt_lectures.conic.termination import Candidate
 from jaxopt_lectures.linalg.cholesky import positive_definite_inverse
-from jaxopt_lectures.linalg.products import diagonal, dot, matvec, max_norm, or_one, outer, vecmat
-from jaxopt_lectures.linalg.sparse.matrix import is_sparse, rescaled
+from jaxopt_lectures.linalg.products import diagonal, dot, matvec, max_norm, outer, vecmat
+from jaxopt_lectures.linalg.sparse.matrix import is_sparse
 from jaxopt_lectures.linalg.tolerances import eps_of
 from jaxopt_lectures.pytrees.records import record
 from jaxopt_lectures.pytrees.trees import get_row, seldom
@@ -51,19 +50,12 @@ class _Pivoting:
     pivots_left: jax.Array
 
 
-def scaled_inverse(form: StandardForm, scaling: Scaling) -> jax.Array:
-    """That of the scaled P, with zeros for the fixed variables. Only its last stage depends on q
-    and b, so a batch that shares P factorises it once."""
-    assert form.P is not None
-    is_free = ~form.fixed
-    P = jnp.where(is_free[:, None] & is_free, form.P, jnp.eye(len(is_free), dtype=form.q.dtype))
-    units = is_free / or_one(scaling.columns * jnp.sqrt(scaling.cost))
-    return rescaled(positive_definite_inverse(P), units, units)
-
-
-def dual_active_set(form: StandardForm, inverse: jax.Array) -> Candidate:
+def dual_active_set(form: StandardForm, fixed: jax.Array) -> Candidate:
     """The solution, unless P is all but singular or there is none. The caller must check it."""
-    size, eps, places = len(form.q), eps_of(form.q), jnp.arange(len(form.b), dtype=jnp.int32)
+    assert form.P is not None
+    size, eps = len(form.q), eps_of(form.q)
+    P = form.P + jnp.diag(fixed.astype(form.q.dtype))
+    inverse, places = positive_definite_inverse(P), jnp.arange(len(form.b), dtype=jnp.int32)
     least_curvature = size * eps * jnp.max(diagonal(inverse))
 
     def most_violated(x: jax.Array, slack: jax.Array, is_active: jax.Array) -> jax.Array:
@@ -94,7 +86,7 @@ def dual_active_set(form: StandardForm, inverse: jax.Array) -> Candidate:
         # Update the operators for the constraint that enters or leaves.
         def leaving() -> tuple[jax.Array, jax.Array]:
             row = get_row(old.operators, size + slot)
-            shares = matvec(old.operators[size:], bent := form.curvature(row))
+            shares = matvec(old.operators[size:], bent := matvec(P, row))
             return jnp.concatenate([-row, shares]), row / dot(row, bent)
 
         entry = jnp.concatenate([z, r - is_slot]), jnp.where(moves, z / curvature, 0)
