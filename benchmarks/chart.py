@@ -22,7 +22,7 @@ def main() -> None:
         axes.bar_label(bars, [f"{speed}×" for speed in own], padding=2, fontsize=8)
     labels = [f"{job}\nbeside {peer}" for job, peer in zip(jobs, peers, strict=True)]
     axes.set_yticks(places, [label.replace("`", "") for label in labels], fontsize=8)
-    axes.set(xscale="log", xlim=(0.5, 600), xlabel="Times the peer's speed, on a CPU")
+    axes.set(xscale="log", xlim=(0.25, 600), xlabel="Times the peer's speed, on a CPU")
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
