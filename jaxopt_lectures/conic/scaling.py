@@ -8,11 +8,7 @@ import jax.numpy as jnp
 from jaxopt_lectures.conic.form import StandardForm
 from jaxopt_lectures.linalg.equilibration import ruiz
 from jaxopt_lectures.linalg.products import or_one
-from jaxopt_lectures.linalg.sparse.matrix import (
-    largest,
-    main_diagonal,
-    rescaled,
-)
+from jaxopt_lectures.linalg.sparse.matrix import largest, main_diagonal, rescaled
 from jaxopt_lectures.pytrees.records import record
 
 _PASSES = 8  # Of Ruiz's method.

@@ -29,7 +29,7 @@ from jaxopt_lectures.pytrees.trees import select, when
 MOST_AXES = 100  # Each takes n² operations.
 _CREDIBLE_NOISE = 1e-2  # Of what the run has gained, and a tenth as much of the value.
 _MOST_TRIALS = 32
-_GROWTH = 15
+_GROWTH = 15  # Of the first probes, with each verdict that repeats.
 _SHORT = 1 / 32  # Of Newton's step.
 
 

@@ -67,10 +67,10 @@ def test_the_headline_kernels_fit_the_registers(
 
 @pytest.mark.parametrize("name", test_rules.CASES)
 @pytest.mark.sampled(5)
-def test_every_rule_assembles(name, tmp_path):
+def test_every_rule_assembles(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(ptx.Threads, "most_scratch", 2**16)  # So that a thread takes each.
     closed = trace(test_rules.CASES[name], test_rules.arguments((4, 19)), [True] * 3)
-    kernel = kernels.find_kernel(closed, [True] * 3, 9, "cuda", Request(is_forced=True))
-    assert assemble(kernel, tmp_path)[0] < 2**16
+    assert assemble(kernel_of(closed), tmp_path)[0] < 2**16
 
 
 # One case differs between platforms by design, and the other takes the stand-in too long.

@@ -26,7 +26,7 @@ from jaxopt_lectures.compiler.targets import llvm
 BLOCK = 64  # Threads, where each has a solve of its own.
 WORKSPACE = 2**28  # Bytes, for the scratch memory of all the warps of a launch.
 _MOST_WARPS = 4096  # About as many blocks as a large card holds at once.
-_COUNTER = 128  # Bytes at the front of the workspace, where the rows are counted.
+COUNTER = 128  # Bytes at the front of the workspace, where the rows are counted.
 _TRIPLE = "nvptx64-nvidia-cuda"
 _ARCHITECTURE = "sm_60"  # The driver compiles this PTX for any later card.
 _WITHOUT_TIMING = 2  # CU_EVENT_DISABLE_TIMING.
@@ -141,7 +141,7 @@ class CudaKernel:
             )
             self._launch(context.stream, [workspace, rows, *pointers], warps, lanes)
 
-        workspace = jax.ShapeDtypeStruct(((_COUNTER + warps * self.scratch) // 4,), np.uint32)
+        workspace = jax.ShapeDtypeStruct(((COUNTER + warps * self.scratch) // 4,), np.uint32)
         return buffer_callback(launch, [*outputs, workspace])(*inputs)[:-1]
 
     def _launch(self, stream: int, words: Sequence[int], warps: int, lanes: int | None) -> None:

@@ -8,7 +8,7 @@ from jaxopt_lectures.compiler.codegen.warps import EVERY_THREAD, WARP, WarpEmitt
 from jaxopt_lectures.compiler.ir.refusal import Unsupported
 from jaxopt_lectures.compiler.pipeline import Code
 from jaxopt_lectures.compiler.schedule.builder import Unrolling, along_loops
-from jaxopt_lectures.compiler.targets.cuda import WORKSPACE, CudaKernel
+from jaxopt_lectures.compiler.targets.cuda import COUNTER, WORKSPACE, CudaKernel
 
 _MOST_ARGUMENTS = 500  # A launch carries 4 KiB of them.
 
@@ -29,7 +29,7 @@ _SHARED_SCRATCH = """%thread.32 = call i32 @llvm.nvvm.read.ptx.sreg.tid.x()
 %thread = zext i32 %thread.32 to i64
 %block.32 = call i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
 %block = zext i32 %block.32 to i64
-%scratch = getelementptr {{[128 x i8], [0 x [{0} x i8]]}}, ptr %next, i64 0, i32 1, i64 %block"""
+%scratch = getelementptr {{[{} x i8], [0 x [{} x i8]]}}, ptr %next, i64 0, i32 1, i64 %block"""
 
 
 class _Cuda:
@@ -75,7 +75,7 @@ class Warps(_Cuda):
 
     def kernel(self, code: Code) -> CudaKernel:
         # With `noalias`, LLVM might move a read of what another thread writes across a barrier.
-        text = _module(code, "ptr", _SHARED_SCRATCH.format(code.scratch))
+        text = _module(code, "ptr", _SHARED_SCRATCH.format(COUNTER, code.scratch))
         return CudaKernel(code, text, takes_warps=True)
 
 
