@@ -6,7 +6,7 @@ from dataclasses import field, replace
 import jax
 import jax.numpy as jnp
 
-from jaxopt_lectures.conic.active_sets.dual import dual_active_set, suits
+from jaxopt_lectures.conic.active_sets.dual import dual_active_set, suits, whitener_of
 from jaxopt_lectures.conic.active_sets.polish import polished
 from jaxopt_lectures.conic.form import StandardForm
 from jaxopt_lectures.conic.linear.kkt import DenseKKTSystem, KKTSystem
@@ -79,7 +79,9 @@ class InteriorPoint(Method, HasMultipliers, HasWarmStart):
             )
         check_scalars("solver", self)
         x0 = as_start(problem.own_starts(None, None) if x0 is None else x0)
-        form = problem.staged(x0).standard_form(self.linear_solver)
+        staged = problem.staged(x0)
+        form = staged.standard_form(self.linear_solver)
+        pivots = self.tries_active_set and suits(form)
         scaling = scaling_of(form)
         scaled = scaling.apply(form)
         point = PrimalDualPoint.at(scaled, *first_point(scaled))
@@ -97,6 +99,7 @@ class InteriorPoint(Method, HasMultipliers, HasWarmStart):
             num_evals=jnp.int32(1),
             residuals=residuals,
             scaling=scaling,
+            whitener=whitener_of(form, staged._whitener) if pivots else None,
             point=point,
             solution=BestEvidence.unknown((x, z, residuals), dtype),
             farkas=BestEvidence.unknown(z, dtype),
@@ -106,7 +109,7 @@ class InteriorPoint(Method, HasMultipliers, HasWarmStart):
             restart=jnp.array(False),
             unpolished_status=jnp.int32(Status.RUNNING),
         )
-        status = first_status(self, form, point, problem.has_triangle)
+        status = first_status(self, form, state, problem.has_triangle)
         state = replace(with_first_point(scaled, state), status=status)
         return _published(problem, form, state)
 
@@ -125,8 +128,17 @@ class InteriorPoint(Method, HasMultipliers, HasWarmStart):
         x, z = (jnp.where(previous.is_usable & jnp.isfinite(v), v, 0) for v in (x, z))
         exact = _without_margin(form, scaling)
         binds = z > tolerances.HALF_THE_DIGITS(eps_of(z)) * max_norm(z)
-        found = polished(exact, x, z, binds, self._linear_solver(form))
-        return _published(problem, form, with_warm_solution(self, exact, state, found))
+
+        def corrected(state: InteriorPointState) -> InteriorPointState:
+            found = polished(exact, x, z, binds, self._linear_solver(form))
+            return with_warm_solution(self, exact, state, found)
+
+        if state.whitener is None:
+            return _published(problem, form, corrected(state))
+        found = dual_active_set(form, state.whitener, scaling, exact, binds)
+        state = with_warm_solution(self, exact, state, found)
+        state = when(is_running(state), functools.partial(corrected, state), state)
+        return _published(problem, form, state)
 
     def _linear_solver(self, form: StandardForm) -> type[KKTSystem]:
         return SparseKKTSystem if is_sparse(form.C.stored) else DenseKKTSystem
@@ -134,12 +146,13 @@ class InteriorPoint(Method, HasMultipliers, HasWarmStart):
     def advance(self, problem: ConicProgram, state: InteriorPointState) -> InteriorPointState:
         form = problem.standard_form(self.linear_solver)
         state = replace(state, num_steps=state.num_steps + 1, num_evals=state.num_evals + 1)
-        if not (self.tries_active_set and suits(form)):
+        if (whitener := state.whitener) is None:
             return _published(problem, form, self._stepped(form, state))
 
         def pivoted() -> InteriorPointState:
             exact = _without_margin(form, state.scaling)
-            found = with_warm_solution(self, exact, state, dual_active_set(exact, form.fixed))
+            point = dual_active_set(form, whitener, state.scaling, exact)
+            found = with_warm_solution(self, exact, state, point)
             return replace(found, num_iterations=state.num_iterations + ~is_running(found))
 
         state = when(state.num_steps == 1, pivoted, state)

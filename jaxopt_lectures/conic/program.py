@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, field
 from typing import Any, ClassVar, Self
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from jaxopt_lectures.conic.active_sets.dual import constant_whitener
 from jaxopt_lectures.conic.arrays import as_array, as_matrix, check_shape
 from jaxopt_lectures.conic.conditions import ConicConditions
 from jaxopt_lectures.conic.cones.cone import Cone
@@ -42,6 +43,7 @@ from jaxopt_lectures.linalg.sparse.matrix import (
 )
 from jaxopt_lectures.problems.bounds import as_bounds
 from jaxopt_lectures.pytrees.records import PyTree, Scalar, evolve, spec
+from jaxopt_lectures.pytrees.trees import is_eager
 
 _MATRICES, _VECTORS = ("P", "A", "G"), ("c", "q", "b", "h")
 
@@ -59,6 +61,7 @@ class ConicProgram(Problem):
     _: KW_ONLY
     constant: Scalar = 0.0
     maximize: bool = False
+    _whitener: Any = field(default=None, repr=False)  # P's inverse factor, once staged.
 
     solver_name: ClassVar[str] = "InteriorPoint"
     _needs_curvature: ClassVar[bool] = False
@@ -183,7 +186,11 @@ class ConicProgram(Problem):
             if is_known(convex) and not convex:
                 kind = "negative" if self.maximize else "positive"
                 raise ValueError(f"The program is non-convex: `P` is not {kind} semi-definite.")
-        return self._without_zeros()
+        self = self._without_zeros()
+        if is_eager():  # Only under a trace can one staging serve many solves.
+            return self
+        whitener = constant_whitener(self._field("P"), self.sign)
+        return self if whitener is None else evolve(self, _whitener=whitener)
 
     def _without_zeros(self) -> Self:
         """Beside a sparse matrix, an array that is known and mostly zeros is meant as one too."""

@@ -57,6 +57,7 @@ class InteriorPointState(State):
 
     residuals: Residuals
     scaling: Scaling
+    whitener: jax.Array | None  # P's inverse factor, for the dual active-set method.
     point: PrimalDualPoint
     solution: BestEvidence
     farkas: BestEvidence

@@ -22,7 +22,7 @@ from jaxopt_lectures.linalg.products import dot, max_norm, or_one
 from jaxopt_lectures.linalg.sparse.matrix import adjoint_times, main_diagonal
 from jaxopt_lectures.linalg.tolerances import Tolerance, eps_of
 from jaxopt_lectures.pytrees.records import record
-from jaxopt_lectures.pytrees.trees import seldom, select
+from jaxopt_lectures.pytrees.trees import seldom, select, when
 
 # The error that ends a run at once, and the steps without progress after which a larger one does.
 _SOLUTION = (tolerances.SOLUTION_GOAL, 2)
@@ -58,13 +58,18 @@ class Candidate:
 
 
 def first_status(
-    method: Method, form: StandardForm, point: PrimalDualPoint, has_triangle: Any
+    method: Method, form: StandardForm, state: InteriorPointState, has_triangle: Any
 ) -> jax.Array:
+    if state.whitener is None:
+        convex = jnp.array(form.P is None or is_convex(form.P))
+    else:  # A factor of the whole of P shows it already.
+        convex = jnp.all(jnp.isfinite(state.whitener)) & ~jnp.any(form.fixed)
+        convex = when(~convex, lambda: is_convex(form.P), convex)
     return first_that_holds(
         (has_triangle, Status.NOT_SYMMETRIC),
         (jnp.any(form.b == -jnp.inf), Status.INFEASIBLE),
-        (~point.is_finite, Status.NOT_FINITE),
-        (form.P is not None and ~is_convex(form.P), Status.NOT_CONVEX),
+        (~state.point.is_finite, Status.NOT_FINITE),
+        (~convex, Status.NOT_CONVEX),
         (method.max_steps == 0, Status.MAX_STEPS),
     )
 

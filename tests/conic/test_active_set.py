@@ -68,3 +68,28 @@ def test_variables_with_only_bounds_may_have_any_units_in_float32():
         runs = jl.solve(jl.QuadraticProgram(P, q, bounds=jl.Bounds(jl.each(-1 / units), limits)))
     assert runs.success.all()
     np.testing.assert_allclose(np.asarray(runs.x) * units, x, atol=1e-3)
+
+
+@pytest.mark.parametrize("highest", [0.25, 1.0])
+def test_a_constant_matrix_is_factorised_beforehand_with_or_without_a_fixed_variable(highest):
+    P, x = np.array([[2.0, 1, 0], [1, 2, 1], [0, 1, 2]]), np.array([0.25, -1, 0.5])
+
+    @jax.jit
+    def solved(q, upper):
+        bounds = jl.Bounds(np.array([0.25, -1, -1]), upper)
+        return jl.solve(jl.QuadraticProgram(-P, -q, bounds=bounds, maximize=True))
+
+    found = solved(np.array([1, 1, 0]) - P @ x, np.array([highest, 1, 1]))
+    assert_solved(found, x, 1e-12)
+    assert found.num_steps == 1
+
+
+def test_a_batch_that_shares_its_matrices_may_differ_in_scale():
+    rng = np.random.default_rng(0)
+    root, G = rng.normal(size=(SIZE, 9)), rng.normal(size=(12, SIZE))
+    x = rng.normal(size=(COUNT, SIZE)) * np.geomspace(1e-6, 1e6, COUNT)[:, None]
+    binds, sizes = rng.permuted(np.tile(np.arange(12) < 5, (COUNT, 1)), axis=1), abs(x[:, :1])
+    q, h = -x @ root @ root.T - sizes * binds @ G, x @ G.T + sizes * ~binds
+    found = jl.solve(jl.QuadraticProgram(root @ root.T, jl.each(q), G=G, h=jl.each(h)))
+    assert found.success.all() and np.all(found.num_steps == 1)
+    assert_close(found.x / sizes, x / sizes, 1e-8)

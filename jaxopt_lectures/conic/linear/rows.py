@@ -29,7 +29,7 @@ class ConstraintMatrix:
     @property
     def columns(self) -> Matrix:
         """The general rows, transposed and with their units."""
-        return rescaled(self.stored, *self.units[::-1]) if is_sparse(self.stored) else self.stored
+        return rescaled(self.stored, *self.units[::-1])
 
     @property
     def num_general(self) -> int:
@@ -44,7 +44,9 @@ class ConstraintMatrix:
     def row(self, place: jax.Array) -> jax.Array:
         """One of a dense C."""
         of_box = self._sides(jnp.arange(len(self)) == place) * self.diagonals
-        general = get_row(self.stored.T, jnp.minimum(place, self.num_general - 1))
+        left, right = self.units
+        general, unit = get_row((self.stored.T, left), jnp.minimum(place, self.num_general - 1))
+        general = _product(unit, _product(right, general))
         return jnp.where(place < self.num_general, general, jnp.sum(of_box, axis=0))
 
     def _sides(self, z: jax.Array) -> jax.Array:
@@ -66,14 +68,16 @@ class ConstraintMatrix:
         """CᵀC."""
         return gram(self.columns) + jnp.diag(jnp.sum(self.diagonals**2, axis=0))
 
-    def rescaled(self, left: jax.Array, right: jax.Array | None = None) -> "ConstraintMatrix":
+    def with_units(self, left: jax.Array, right: jax.Array | None = None) -> "ConstraintMatrix":
         """diag(left) C diag(right), for factors that are not negative."""
         diagonals = self.diagonals * rescaled(self._sides(left), None, right)
-        left = left[: self.num_general]
-        if not is_sparse(self.stored):
-            return ConstraintMatrix(rescaled(self.stored, right, left), diagonals)
-        units = _product(self.units[0], left), _product(self.units[1], right)
+        units = _product(self.units[0], left[: self.num_general]), _product(self.units[1], right)
         return ConstraintMatrix(self.stored, diagonals, units)
+
+    def rescaled(self, left: jax.Array, right: jax.Array | None = None) -> "ConstraintMatrix":
+        """The same, with dense rows multiplied out."""
+        new = self.with_units(left, right)
+        return new if is_sparse(self.stored) else ConstraintMatrix(new.columns, new.diagonals)
 
     def __abs__(self) -> "ConstraintMatrix":
         return ConstraintMatrix(abs(self.stored), abs(self.diagonals), self.units)
