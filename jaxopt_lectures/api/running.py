@@ -18,8 +18,10 @@ from jaxopt_lectures.core.solver import Solver
 from jaxopt_lectures.drivers.best import best_run
 from jaxopt_lectures.drivers.chain import run_stages
 from jaxopt_lectures.drivers.derivatives.choice import Derivatives
+from jaxopt_lectures.drivers.devices import is_under_trace
 from jaxopt_lectures.drivers.engines import entry_point
 from jaxopt_lectures.drivers.grids import over_grid
+from jaxopt_lectures.drivers.loop import Task
 from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.pytrees.trees import constant
 
@@ -74,6 +76,10 @@ def _run(
         from jaxopt_lectures.drivers.observed import run_observed
 
         runs = run_observed(constant(task), options.observer, manager, plan)
+    elif given["solver"] is None and (solver := _working_set(task, options, size)):
+        from jaxopt_lectures.training.working_set import run_working_set
+
+        runs = run_working_set(solver, task, plan)
     else:
         runs = run_stages(constant(task), plan.run, size is not None)
     solved = ability(task.solver, HasSearchSpace).restricted(task.problem)
@@ -88,6 +94,16 @@ def _run(
         request=plan.request,
     )
     return runs, derivatives
+
+
+def _working_set(task: Task, options: Options, size: int | None) -> Any:
+    """A batch is better off sharing its matrix, and any traced solve may be part of one."""
+    is_plain = size is None and options.max_steps is None and not options.history
+    if not is_plain or getattr(task.problem, "prior", None) is None or is_under_trace(task):
+        return None
+    from jaxopt_lectures.training.working_set import working_set_for
+
+    return working_set_for(task)
 
 
 def _stream(problem: Any, x0: PyTree, solver: Any) -> Any:

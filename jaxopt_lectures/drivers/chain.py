@@ -205,11 +205,11 @@ def _with_stage(state: ChainState, index: int, new: State) -> ChainState:
 
 
 def _chain_state(index: int, states: tuple[Any, ...], key: jax.Array | None) -> ChainState:
-    fields = common_fields(states[index]) | _totals(states)
+    fields = common_fields(states[index]) | totals(states)
     return ChainState(**fields, stage=jnp.int32(index), states=states, key=key)
 
 
-def _totals(states: tuple[State, ...]) -> dict[str, Any]:
+def totals(states: tuple[State, ...]) -> dict[str, Any]:
     return {name: sum(getattr(state, name) for state in states) for name in COUNTERS}
 
 
@@ -241,7 +241,7 @@ def _join(results: tuple[Result, ...], key: jax.Array | None) -> Result:
         if history is not None and whole.history is not None:
             history = replace(history, num_evals=history.num_evals + whole.num_evals)
             history = join_histories(whole.history, whole.num_steps, history)
-        whole = replace(result, history=history, **_totals((whole, result)))
+        whole = replace(result, history=history, **totals((whole, result)))
     if whole.state is None:
         return whole
     states = tuple(result.state for result in results)

@@ -11,7 +11,12 @@ import jax.numpy as jnp
 from jaxopt_lectures.core.flat import FlatView, as_start
 from jaxopt_lectures.core.problem import BatchSizes, Conditions, Multipliers, Problem, Solution
 from jaxopt_lectures.linalg.lu import solve_square
-from jaxopt_lectures.linalg.operators import LARGEST_DENSE, LinearSolve, by_gmres, solve_regular
+from jaxopt_lectures.linalg.operators import (
+    LARGEST_DENSE,
+    LinearSolve,
+    solve_near_identity,
+    solve_regular,
+)
 from jaxopt_lectures.linalg.sparse.matrix import Pattern
 from jaxopt_lectures.problems.bounds import Bounds
 from jaxopt_lectures.problems.external.function import External
@@ -196,7 +201,7 @@ class RootConditions(Conditions):
 
 class FixedPointConditions(RootConditions):
     def linear_solve(self) -> LinearSolve:
-        return by_gmres  # The matrix is I − J, where J is mostly small, so a few products suffice.
+        return solve_near_identity
 
 
 def check_system(solver: Any, problem: Any, *kinds: type) -> None:

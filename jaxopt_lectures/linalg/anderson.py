@@ -53,15 +53,14 @@ class AndersonHistory:
     ) -> Extrapolation:
         """If it may go `only_forward`, a step against the sweep's direction is turned round."""
         residual, changes = (successor - x) / units, self.changes / units
-        sizes = _size(changes)[:, None]
-        rows = changes / sizes
+        shrink, size = 1 / _size(changes), _size(residual)
+        rows, ahead = changes * shrink[:, None], residual * (1 / size)
         normal = gram(rows) + _RIDGE * jnp.eye(len(rows), dtype=x.dtype)
-        gamma = divide(matvec(rows, residual)[None], normal)[0]
-        extrapolation = -vecmat(gamma, self.moves / units / sizes + rows) / _size(residual)
-        ahead = residual / _size(residual)
+        gamma = divide(matvec(rows, ahead)[None], normal)[0]
+        extrapolation = -vecmat(gamma, self.moves / units * shrink[:, None] + rows)
         extrapolation *= jnp.where(only_forward & (dot(extrapolation + ahead, ahead) < 0), -1, 1)
         length = jnp.fmin(_size(extrapolation), self.radius)
-        step = extrapolation * (length / _size(extrapolation) * _size(residual))
+        step = extrapolation * (length / _size(extrapolation) * size)
         return Extrapolation(target=successor + units * step, length=length)
 
     def after(

@@ -5,6 +5,7 @@ Past `LARGEST_DENSE` unknowns A is not formed, and the answer is NaN if no itera
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,13 +24,14 @@ from jaxopt_lectures.linalg.products import (
     max_norm,
     or_one,
     outer,
+    quick_max_norm,
     uneven_signs,
     vecmat,
 )
 from jaxopt_lectures.linalg.saddle import solve_saddle
 from jaxopt_lectures.linalg.svd import orthogonalise
 from jaxopt_lectures.linalg.symmetric import pseudo_inverse
-from jaxopt_lectures.linalg.tolerances import eps_of
+from jaxopt_lectures.linalg.tolerances import Tolerance, eps_of
 from jaxopt_lectures.pytrees.trees import when
 
 Operator = Callable[[jax.Array], jax.Array]
@@ -38,6 +40,8 @@ _Krylov = Callable[[Operator, jax.Array, float], jax.Array]  # Likewise, to a to
 
 LARGEST_DENSE = 512
 _MOST_ENTRIES = 2**24
+_FEW, _LARGEST_PLAIN = 16, 128  # Unknowns, between which plain iteration is tried;
+_QUICK = 0.7  # and the least rate at which it must converge.
 _MOST_PRECONDITIONED = 200  # Products.
 _ROUNDS, _PROBES = 5, 6  # Of `_estimated_units`.
 
@@ -55,6 +59,14 @@ def solve_symmetric(operator: Operator, rhs: jax.Array, basis: jax.Array | None)
     matrix = matrix_of(operator, rhs)
     solution, definite = solve_positive_definite(matrix, rhs)
     return when(~definite, lambda: matvec(pseudo_inverse(matrix)[0], rhs), solution)
+
+
+def solve_first_by_products(operator: Operator, rhs: jax.Array) -> jax.Array:
+    """As `solve_symmetric`, where conjugate gradients are likely to need fewer products than
+    forming A does. It is formed only if they fall short."""
+    method = functools.partial(_conjugate_gradients, max_steps=rhs.size)
+    found = _balanced_iteration(method, operator, rhs, tolerances.KRYLOV_SUCCESS)
+    return when(jnp.isnan(found).any(), lambda: solve_symmetric(operator, rhs, None), found)
 
 
 def solve_indefinite(operator: Operator, rhs: jax.Array, is_equality: jax.Array) -> jax.Array:
@@ -88,6 +100,26 @@ def by_gmres(operator: Operator, rhs: jax.Array) -> jax.Array:
     return _checked_iteration(gmres, operator, rhs)
 
 
+def solve_near_identity(operator: Operator, rhs: jax.Array) -> jax.Array:
+    """For A = I − J, where J is mostly small. Plain iteration (Christianson, 1994) goes first if a
+    step of GMRES would cost several products, and for as long as it converges quickly."""
+    if not _FEW < rhs.size <= _LARGEST_PLAIN:
+        return by_gmres(operator, rhs)
+    goal = tolerances.KRYLOV_GOAL(eps_of(rhs)) * max_norm(rhs)
+
+    def iterate(carry: Any) -> Any:
+        found, residual, _, limit = carry
+        left = residual - operator(residual)
+        return found + residual, left, quick_max_norm(left), _QUICK * limit
+
+    found, _, error, _ = lax.while_loop(
+        lambda carry: (carry[2] > goal) & (carry[2] <= carry[3]),
+        iterate,
+        (jnp.zeros_like(rhs), rhs, max_norm(rhs), 4 * max_norm(rhs)),
+    )
+    return when(~(error <= goal) | (goal == jnp.inf), lambda: by_gmres(operator, rhs), found)
+
+
 def solve_preconditioned(operator: Operator, rhs: jax.Array, inverse: Operator) -> jax.Array:
     """By GMRES, for an A of which `inverse` is nearly that."""
     method = functools.partial(gmres, max_steps=_MOST_PRECONDITIONED)
@@ -102,21 +134,35 @@ def estimate_solution(
     return size * method(operator, rhs / size, tolerances.KRYLOV_GOAL(eps_of(rhs)), max_steps)
 
 
-def _conjugate_gradients(operator: Operator, rhs: jax.Array, tol: float) -> jax.Array:
-    return jax.scipy.sparse.linalg.cg(operator, rhs, tol=tol)[0]
+def _conjugate_gradients(
+    operator: Operator, rhs: jax.Array, tol: float, max_steps: int | None = None
+) -> jax.Array:
+    return jax.scipy.sparse.linalg.cg(operator, rhs, tol=tol, maxiter=max_steps)[0]
 
 
-def _balanced_iteration(method: _Krylov, operator: Operator, rhs: jax.Array) -> jax.Array:
+def _balanced_iteration(
+    method: _Krylov,
+    operator: Operator,
+    rhs: jax.Array,
+    allowed: Tolerance = tolerances.KRYLOV_FAILURE,
+) -> jax.Array:
     units = _estimated_units(operator, rhs)
-    return units * _checked_iteration(method, lambda v: units * operator(units * v), units * rhs)
+    return units * _checked_iteration(
+        method, lambda v: units * operator(units * v), units * rhs, allowed
+    )
 
 
-def _checked_iteration(method: _Krylov, operator: Operator, rhs: jax.Array) -> jax.Array:
+def _checked_iteration(
+    method: _Krylov,
+    operator: Operator,
+    rhs: jax.Array,
+    allowed: Tolerance = tolerances.KRYLOV_FAILURE,
+) -> jax.Array:
     """What the `method` finds, or NaN if that is no solution."""
     size, eps = or_one(max_norm(rhs)), eps_of(rhs)
     target = rhs / size  # Keeps squares in range.
     found = method(operator, target, tolerances.KRYLOV_GOAL(eps))
-    is_solved = max_norm(operator(found) - target) < tolerances.KRYLOV_FAILURE(eps)
+    is_solved = max_norm(operator(found) - target) < allowed(eps)
     return jnp.where(is_solved, size * found, jnp.nan)
 
 

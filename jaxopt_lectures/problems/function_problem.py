@@ -159,8 +159,16 @@ class FunctionProblem(Problem):
         return self if prior is None else dataclasses.replace(self, prior=prior, penalty=None)
 
     @property
+    def function(self) -> Any:
+        return self._function_and_args()[0]
+
+    def with_function(self, function: Callable[[PyTree], Any], prior: PyTree) -> Self:
+        """The same kind of problem for a `function` of x alone, and its `prior`."""
+        return evolve(self, **{self._function_name: function}, args=(), prior=prior)
+
+    @property
     def has_function(self) -> bool:
-        return self._function_and_args()[0] is not None
+        return self.function is not None
 
     def check_has_function(self) -> None:
         if not self.has_function:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxopt_lectures.core import tolerances
 from jaxopt_lectures.core.problem import Conditions, Multipliers, Solution
-from jaxopt_lectures.linalg.operators import LARGEST_DENSE
+from jaxopt_lectures.linalg.operators import LARGEST_DENSE, LinearSolve, solve_first_by_products
 from jaxopt_lectures.linalg.qr import whitening
 from jaxopt_lectures.linalg.sparse.matrix import rescaled
 from jaxopt_lectures.linalg.sparse.normal import NormalEquations
@@ -18,6 +18,7 @@ from jaxopt_lectures.problems.sparsity.colouring import sparse_jacobian
 from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.pytrees.trees import constant
 
+_MANY = 64  # With fewer variables, the Hessian takes no more products than an iteration does.
 _MOST_ENTRIES = 2**26  # In a Jacobian that is formed only for the sake of accuracy.
 
 
@@ -68,6 +69,11 @@ class Stationarity(Conditions):
         if self._binding is None:
             return gradient
         return jnp.where(self._binding, z - constant(z), gradient)
+
+    def linear_solve(self) -> LinearSolve:
+        """What lies on a kink stays still, which often leaves few variables."""
+        is_sparse = self._flat.kinks is not None and _MANY < self._z.size <= LARGEST_DENSE
+        return solve_first_by_products if is_sparse else super().linear_solve()
 
     def solution(self, z: jax.Array) -> Solution:
         flat, z = self._flat, self._point(z)

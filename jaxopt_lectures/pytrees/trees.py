@@ -151,6 +151,13 @@ def get_row(table: T, index: jax.Array) -> T:
     )
 
 
+def with_leaf(tree: T, place: int, change: Callable[[jax.Array], jax.Array]) -> T:
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(
+        structure, [*leaves[:place], change(leaves[place]), *leaves[place + 1 :]]
+    )
+
+
 def bytes_in(tree: PyTree) -> int:
     shapes = map(shape_of_bits, jax.tree.leaves(tree))
     return sum(leaf.size * leaf.dtype.itemsize for leaf in shapes if hasattr(leaf, "dtype"))

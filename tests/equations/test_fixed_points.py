@@ -68,3 +68,16 @@ def test_a_stationary_distribution_keeps_its_sum_in_the_derivative():
         return jl.fixed_point(lambda p: moves @ p, np.array([0.5, 0.5])).x[0]  # 0.3 / (0.3 + rate).
 
     assert_close(jax.jvp(first, (0.2,), (1.0,)), (0.6, -1.2))
+
+
+@pytest.mark.parametrize("rate", [0.5, 0.99, 2.0])
+def test_the_derivative_is_right_whether_the_map_contracts_quickly_slowly_or_not(rate):
+    rng = np.random.default_rng(0)
+    J, u = rate * np.linalg.qr(rng.normal(size=(24, 24)))[0], rng.normal(size=24)
+    inverse = np.linalg.inv(np.eye(24) - J)
+
+    def total(u, start):
+        found = jl.fixed_point(lambda z, u: J @ z + u, start, args=(u,), tol=1e-9)
+        return found.x.sum()
+
+    assert_close(jax.jit(jax.grad(total))(u, inverse @ u), inverse.sum(axis=0), 1e-9)
