@@ -55,7 +55,7 @@ def each(value: PyTree, axes: int = 1) -> Any:
             "`each` takes arrays with a row for each solve, but this is a list of arrays of "
             "different lengths. For curves or data sets that differ in length, use `ragged`."
         )
-    value = jax.tree.map(from_pandas, tables_as_arrays(value))
+    value = tables_as_arrays(value)
     if axes == 1:
         return Each(value)
     shapes = sorted({np.shape(leaf) for leaf in jax.tree.leaves(value)})
@@ -90,9 +90,12 @@ def from_pandas(leaf: Any) -> Any:
 
 
 def tables_as_arrays(tree: PyTree) -> PyTree:
-    """`tree` with an array for each list of plain numbers, or of such lists."""
+    """`tree` with an array for each list of plain numbers, or of such lists, and for each pandas
+    object."""
     return jax.tree.map(
-        lambda node: np.asarray(node) if _is_table(node) else node, tree, is_leaf=_is_table
+        lambda node: np.asarray(node) if _is_table(node) else from_pandas(node),
+        tree,
+        is_leaf=_is_table,
     )
 
 
@@ -150,7 +153,7 @@ def one_solve(tree: T) -> T:
 def without_first_axis(leaf: Any) -> Any:
     if not hasattr(leaf, "shape"):
         return leaf
-    return _row_of(jax.typeof(leaf.data if np.ma.isMaskedArray(leaf) else leaf))
+    return _row_of(jax.typeof(leaf.data if isinstance(leaf, np.ma.MaskedArray) else leaf))
 
 
 @functools.lru_cache(maxsize=256)
@@ -160,8 +163,10 @@ def _row_of(kind: Any) -> jax.ShapeDtypeStruct:
 
 def batch_size(arguments: dict[str, PyTree]) -> int | None:
     """The length that all `each` in the named arguments share, or None if there is no `each`."""
-    if not has_each(arguments):
-        return None  # Paths are slower to list.
+    marked = list(filter(is_each, jax.tree.leaves(arguments, is_leaf=is_each)))
+    sizes = {(*getattr(leaf, "shape", ()), 0)[0] for leaf in jax.tree.leaves(marked)}
+    if len(sizes) < 2 and 0 not in sizes:  # Paths are slow to list, and only errors need them.
+        return min(sizes, default=None)
     lengths: dict[str, int] = {}
     for name, tree in arguments.items():
         for outer, node in jax.tree.leaves_with_path(tree, is_leaf=is_each):
@@ -178,7 +183,5 @@ def batch_size(arguments: dict[str, PyTree]) -> int | None:
     for where, length in lengths.items():
         if length == 0:
             raise ValueError(f"The batch is empty: the first axis of `{where}` has length 0.")
-    if len(set(lengths.values())) > 1:
-        found = ", ".join(f"`{where}` has {length}" for where, length in lengths.items())
-        raise ValueError(f"Leading axes differ, but all must count the solves: {found}.")
-    return next(iter(lengths.values()), None)
+    found = ", ".join(f"`{where}` has {length}" for where, length in lengths.items())
+    raise ValueError(f"Leading axes differ, but all must count the solves: {found}.")

@@ -1,5 +1,6 @@
 """A pytree of real or complex arrays, seen as one real vector."""
 
+import functools
 import math
 from typing import Any
 
@@ -19,21 +20,25 @@ def start_shapes(x0: PyTree, name: str = "x0") -> PyTree:
             hasattr(leaf, "dtype")
             and hasattr(leaf, "shape")
             and isinstance(leaf.dtype, np.dtype)
-            and (jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool)
+            and (leaf.dtype.kind in "fiub" or jnp.issubdtype(leaf.dtype, jnp.number))
         )
         if not numeric:
             raise TypeError(
                 f"`{name}{jax.tree_util.keystr(path)}` must be a number or an array of numbers, "
                 f"got {leaf!r}. Pass whatever is not optimised through `args`."
             )
-        dtype = jnp.result_type(leaf)
-        inexact = dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.result_type(float)
-        return jax.ShapeDtypeStruct(getattr(leaf, "shape", ()), inexact)
+        return _as_inexact(getattr(leaf, "shape", ()), jnp.result_type(leaf), jax.enable_x64.value)
 
     shapes = jax.tree.map_with_path(shape_of, x0)
     if not any(leaf.size for leaf in jax.tree.leaves(shapes)):
         raise ValueError(f"`{name}` holds no numbers, so there is nothing to optimise.")
     return shapes
+
+
+@functools.lru_cache(maxsize=256)
+def _as_inexact(shape: tuple[int, ...], dtype: np.dtype, has_x64: bool) -> jax.ShapeDtypeStruct:
+    default = np.float64 if has_x64 else np.float32
+    return jax.ShapeDtypeStruct(shape, dtype if jnp.issubdtype(dtype, jnp.inexact) else default)
 
 
 def as_start(x0: PyTree) -> PyTree:

@@ -25,7 +25,8 @@ T = TypeVar("T")
 
 def batch_shape(arguments: dict[str, PyTree]) -> tuple[int, ...]:
     """That which all `each` in the named arguments share; for a single solve, ()."""
-    nodes = jax.tree.leaves(arguments, is_leaf=is_each)
+    if not (nodes := list(filter(is_each, jax.tree.leaves(arguments, is_leaf=is_each)))):
+        return ()
     grids = {node.shape for node in nodes if isinstance(node, EachOfGrid)}
     if len(grids) > 1:
         raise ValueError(f"Every `each` must have the same leading axes, but they are {grids}.")

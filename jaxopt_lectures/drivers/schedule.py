@@ -92,7 +92,8 @@ class Plan:
         may_link = self.may_link and self.size is None and self.engine == "auto"
         found = linked_up(function, inputs) if may_link else None
         found = found or fused(function, Batch.of(with_numbers_as_data(inputs)), request)
-        return found and dataclasses.replace(found, device=self.device(leaves))
+        device = self.device(leaves)
+        return dataclasses.replace(found, device=device) if found and device else found
 
     def own(self, found: PyTree) -> PyTree:
         """What `run` or `map` has found, as an input of the same solves."""
@@ -137,7 +138,10 @@ class Plan:
 
     @property
     def _own_request(self) -> Request | None:
-        return (request := self.request) and dataclasses.replace(request, is_compact=self.is_brief)
+        request = self.request
+        return (
+            dataclasses.replace(request, is_compact=True) if request and self.is_brief else request
+        )
 
     def platform(self, inputs: PyTree) -> str:
         return self.devices[0].platform if self.devices else _platform(inputs)
@@ -154,8 +158,8 @@ def is_brief(task: Task) -> bool:
     needs = [footprint(leaf.program) for leaf in leaves if isinstance(leaf, StagedFunction)]
     if any({"while", "scan"} & set(own.primitives) for own in needs):
         return False
-    size = sum(map(np.size, jax.tree.leaves(task.x0)))
-    sizes = [size, *(own.largest for own in needs), *map(np.size, jax.tree.leaves(task.problem))]
+    size, data = sum(map(np.size, jax.tree.leaves(task.x0))), jax.tree.leaves(leaves)
+    sizes = [size, *(own.largest for own in needs), *(getattr(a, "size", 1) for a in data)]
     return size * max(sizes) <= _BRIEF_WORK
 
 

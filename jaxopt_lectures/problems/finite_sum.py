@@ -81,6 +81,8 @@ class FiniteSum(FunctionProblem):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if isinstance(self.data, Iterator):
+            object.__setattr__(self, "data", ReadOnce(self.data))
         if ragged_in(self.data):
             lengths_in(self.data)  # The rest waits until they are `padded`.
             return
@@ -89,8 +91,7 @@ class FiniteSum(FunctionProblem):
                 "`data` cannot be sparse. Use its `toarray()`, or pass it whole in the `args` of "
                 "an `Objective`."
             )
-        data = ReadOnce(self.data) if isinstance(self.data, Iterator) else self.data
-        object.__setattr__(self, "data", as_data("data", data))
+        object.__setattr__(self, "data", as_data("data", self.data))
         if self.block_size is not None:
             store_count(self, "block_size", 1)
         if self.model_state is not None:

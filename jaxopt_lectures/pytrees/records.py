@@ -12,7 +12,7 @@ PyTree: TypeAlias = Any
 Scalar: TypeAlias = float | jax.Array
 T = TypeVar("T")
 
-_LEAF_TYPES = (jax.Array, np.ndarray, np.number, np.bool_, float, complex, jax.ShapeDtypeStruct)
+_LEAF_TYPES = (np.ndarray, float, np.number, np.bool_, complex, jax.ShapeDtypeStruct, jax.Array)
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, kw_only_default=True)
@@ -56,6 +56,8 @@ def box(tree: PyTree) -> PyTree:
         return tuple(map(box, tree))
     if kind in _PLAIN:
         return _static(tree)
+    if kind is Static:
+        return tree
     if jax.tree_util.all_leaves([tree]):
         return Static(tree)
     return jax.tree.map(box, tree, is_leaf=_is_spec)
@@ -75,7 +77,7 @@ def unbox(tree: PyTree) -> PyTree:
 
 def _is_immutable(field: Any) -> bool:
     """Whether its structure is. A list or a dict may be changed after a spec has taken it."""
-    if field is None or type(field) in _SPECS or isinstance(field, (*_LEAF_TYPES, *_PLAIN)):
+    if field is None or type(field) in _SPECS or isinstance(field, _PLAIN + _LEAF_TYPES):
         return True
     return all(map(_is_immutable, field)) if type(field) is tuple else inspect.isfunction(field)
 
@@ -84,7 +86,7 @@ def evolve(part: T, **fields: Any) -> T:
     """`dataclasses.replace` for a spec, without its constructor's checks and conversions."""
     new = object.__new__(type(part))
     names, known = _SPECS[type(part)], vars(part)
-    vars(new).update({name: getattr(part, name) for name in names}, **fields)
+    vars(new).update(zip(names, map(part.__getattribute__, names), strict=True), **fields)
     if "_children" in known and all(map(_is_immutable, fields.values())):
         children = vars(new)["_children"] = list(known["_children"])
         for name, value in fields.items():
@@ -117,7 +119,7 @@ def spec(cls: type[T]) -> type[T]:
             return self._children, None
         fields = [getattr(self, name) for name in names]
         children = [None if own is None else box(own) for own in fields]
-        if all(map(_is_immutable, fields)):
+        if all(map(_is_immutable, [own for own in fields if own is not None])):
             vars(self)["_children"] = children
         return children, None
 

@@ -19,8 +19,7 @@ from jaxopt_lectures.pytrees.records import PyTree
 def as_data(name: str, data: PyTree, checks: bool = True) -> PyTree:
     """`data` as JAX can take it: lists of numbers and pandas objects become arrays too. It `checks`
     that float32 can hold their differences."""
-    arrays = jax.tree.map(from_pandas, tables_as_arrays(data))
-    return _convert(name, arrays, False, checks)
+    return None if data is None else _convert(name, tables_as_arrays(data), False, checks)
 
 
 def as_arguments(name: str, tree: PyTree) -> PyTree:
@@ -48,6 +47,8 @@ def _convert(
             check_fits_float32(f"`{where}`", array, is_batch)
         return array
 
+    if isinstance(tree, np.ndarray | jax.Array):
+        return convert((), tree)
     return jax.tree.map_with_path(convert, tree, is_leaf=is_each)
 
 

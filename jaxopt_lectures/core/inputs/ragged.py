@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_lectures.core.each import Each, from_pandas, has_each, is_each, tables_as_arrays
+from jaxopt_lectures.core.each import Each, has_each, is_each, tables_as_arrays
 from jaxopt_lectures.pytrees.records import PyTree, spec
 from jaxopt_lectures.pytrees.trees import is_traced
 
@@ -73,7 +73,7 @@ def ragged(arrays: Sequence[PyTree]) -> Any:
 
 
 def _as_arrays(piece: PyTree) -> PyTree:
-    return jax.tree.map(from_pandas, tables_as_arrays(piece))
+    return tables_as_arrays(piece)
 
 
 def _length(place: int, piece: PyTree) -> int:

@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxopt_lectures.core.each import (
     Each,
-    from_pandas,
     is_each,
     one_solve,
     tables_as_arrays,
@@ -41,7 +40,7 @@ def leave_out_masked(t: PyTree, y: PyTree, sigma: PyTree) -> tuple[PyTree, PyTre
     """With an infinite `sigma` for each observation that is masked, or whose `t` or `sigma` is."""
     if not any(map(np.ma.is_masked, jax.tree.leaves((t, y, sigma)))):
         return t, y, sigma
-    y, sigma = jax.tree.map(from_pandas, (tables_as_arrays(y), tables_as_arrays(sigma)))
+    y, sigma = tables_as_arrays(y), tables_as_arrays(sigma)
     masked_t = [leaf for leaf in jax.tree.leaves(t) if np.ma.is_masked(leaf)]
 
     def widened(data: Any, own: Any) -> Any:
