@@ -67,15 +67,23 @@ def fits() -> Iterator[Job]:
         yield from (_fits(16_384, 64), _fits(2048, 1024))
 
 
-def _programs(name: str, data: tuple[Any, ...], ours: Callable[[], Any]) -> Job:
+def _programs(
+    name: str, data: tuple[Any, ...], ours: Callable[[], Any], is_set_up_once: bool = False
+) -> Job:
     P, q, A, b, G, h = (np.array(own, float) for own in data)
     rows, upper = np.concatenate([A, G], axis=1), np.concatenate([b, h], axis=1)
     lower, count = np.concatenate([b, np.full_like(h, -1e30)], axis=1), b.shape[1]
     kinds = np.repeat([5, 0], [count, h.shape[1]]).astype(ctypes.c_int)
     each = list(zip(P, q, rows, upper, lower, strict=True))
 
+    (model := daqp.Model()).setup(*each[0], kinds)
+
+    def updated(q: np.ndarray) -> Any:
+        model.update(f=q)
+        return model.solve()
+
     def peer() -> tuple[np.ndarray, ...]:
-        found = [daqp.solve(*own, kinds) for own in each]
+        found = [updated(own[1]) if is_set_up_once else daqp.solve(*own, kinds) for own in each]
         multipliers = np.array([own[3]["lam"] for own in found])
         return np.array([own[0] for own in found]), *np.split(multipliers, [count], axis=1)
 
@@ -85,6 +93,16 @@ def _programs(name: str, data: tuple[Any, ...], ours: Callable[[], Any]) -> Job:
 def programs() -> Iterator[Job]:
     data = batch_qp.random_programs()
     yield _programs("1,024 QPs of 16 variables", data, lambda: batch_qp.ours(data))
+
+    P, A, b, G, h = (data[k][0] for k in (0, 2, 3, 4, 5))
+
+    def sharing() -> tuple[jax.Array, ...]:
+        found = jl.solve_batch(jl.QuadraticProgram(P, jl.each(data[1]), A, b, G, h))
+        return found.x, found.multipliers.eq, found.multipliers.ineq
+
+    copies = [jnp.broadcast_to(own[0], own.shape) for own in data]
+    name = "The same, differing only in q"
+    yield _programs(name, (copies[0], data[1], *copies[2:]), sharing, is_set_up_once=True)
 
 
 def lasso() -> Iterator[Job]:

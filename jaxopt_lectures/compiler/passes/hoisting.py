@@ -39,8 +39,11 @@ def hoist(block: Block) -> None:
     block.nodes = nodes
 
 
-def costly_invariants(block: Block, changing: Iterable[Node]) -> list[Node]:
-    """The costly nodes that depend on nothing `changing`, with those that they need, in order."""
+def costly_invariants(
+    block: Block, changing: Iterable[Node], stored: Iterable[Node] = ()
+) -> list[Node]:
+    """The nodes that depend on nothing `changing`, and are costly or would be `stored` anyway; with
+    those that they need, in order."""
     reads, varies, fixed = Reads(), set(changing), []
 
     def visit(block: Block) -> None:
@@ -53,7 +56,7 @@ def costly_invariants(block: Block, changing: Iterable[Node]) -> list[Node]:
                 visit(branch)
 
     visit(block)
-    needed: set[Node] = set()
+    needed = set(stored)
     for node in reversed(fixed):
         if node in needed or _is_costly(node):
             needed.update(reads.of(node), [node])

@@ -123,11 +123,13 @@ def row_after_row(b: Builder, graph: Block, mapped: Sequence[bool], group: int) 
         frame, loop = Frame(b, graph), Region()
         rows = _Rows(b, frame, mapped, loop)
         own = [x for x, has_rows in zip(graph.parameters, mapped, strict=True) if has_rows]
-        shared = set(costly_invariants(graph, own))
+        loops = [node for node in graph.nodes if isinstance(node, While) and not node.always_ends]
+        read = [x for node in loops for block in node.blocks for x in frame.reads.captured(block)]
+        shared = set(costly_invariants(graph, own, read))
         frame.run(first := [node for node in graph.nodes if node in shared])
         frame.keep((node for node in first if not node.blocks), b.reusable)
         nodes = [node for node in graph.nodes if node not in shared]
-        if loops := [node for node in nodes if isinstance(node, While) and not node.always_ends]:
+        if loops:
             main = max(loops, key=lambda node: len(list(nodes_in(node.body))))
             _with_refills(frame, rows, loop, nodes, main, group)
             return program

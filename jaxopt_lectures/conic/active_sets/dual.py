@@ -21,7 +21,15 @@ from jaxopt_lectures.conic.scaling import Scaling
 from jaxopt_lectures.conic.termination import Candidate
 from jaxopt_lectures.core.options import is_known
 from jaxopt_lectures.linalg.cholesky import cholesky
-from jaxopt_lectures.linalg.products import dot, matvec, max_norm, or_one, outer, vecmat
+from jaxopt_lectures.linalg.products import (
+    dot,
+    matmul,
+    matvec,
+    or_one,
+    outer,
+    quick_max_norm,
+    vecmat,
+)
 from jaxopt_lectures.linalg.sparse.matrix import is_sparse
 from jaxopt_lectures.linalg.tolerances import eps_of
 from jaxopt_lectures.pytrees.records import record
@@ -95,6 +103,7 @@ def dual_active_set(
     The caller must check it. Some constraints may be `expected` to bind."""
     form = replace(exact, C=given.C.with_units(scaling.rows, scaling.columns))
     size, eps, places = len(form.q), eps_of(form.q), jnp.arange(len(form.b), dtype=jnp.int32)
+    slots = jnp.arange(size, dtype=jnp.int32)
     root = scaling.columns * jnp.sqrt(scaling.cost)
     first = whitener * (~given.fixed / or_one(root))
     least_curvature = size * eps * jnp.max(jnp.sum(first**2, axis=0))
@@ -102,7 +111,7 @@ def dual_active_set(
     def most_violated(x: jax.Array, slack: jax.Array, is_active: jax.Array) -> jax.Array:
         """Equalities go first, and then those that are expected."""
         misses = jnp.where(form.cones.is_equality, abs(slack), -slack)
-        counts = ~is_active & (misses > _ROUNDING * eps * (max_norm(x) + abs(form.b)))
+        counts = ~is_active & (misses > _ROUNDING * eps * (quick_max_norm(x) + abs(form.b)))
         ranks = jnp.where(
             form.cones.is_equality, jnp.inf, jnp.where(expected, misses / eps, misses)
         )
@@ -126,20 +135,20 @@ def dual_active_set(
         # One that can do neither repeats the others, or contradicts them. It gets no slot.
         enters, moves = whole <= partial, jnp.minimum(whole, partial) < jnp.inf
         step = jnp.where(moves, jnp.sign(miss) * jnp.minimum(whole, partial), 0)
-        slot = jnp.argmin(jnp.where(enters, 1 - is_free, limits))
-        is_slot = moves & (jnp.arange(size) == slot)
-        z, row = vecmat(d, old.basis), vecmat(is_slot.astype(d.dtype), old.basis)
+        slot = jnp.min(jnp.where(jnp.where(enters, is_free, limits == partial), slots, size - 1))
+        is_slot = moves & (slots == slot)
+        z, row = matmul(jnp.stack([d, is_slot]), old.basis)
 
         # Take multiples of z and of the slot's row from each row. If a constraint enters, that is a
         # Householder reflection of J₂; if one leaves, its row joins J₂.
         def leaving() -> tuple[jax.Array, jax.Array]:
             bent = root * given.curvature(root * row)
             shares, square = matvec(old.basis, bent), dot(row, bent)
-            return 0 * r, jnp.where(is_slot, -lax.rsqrt(square), ~is_free * shares / square)
+            return 0 * r, jnp.where(is_slot, -lax.rsqrt(square), ~is_free * shares * (1 / square))
 
         length = jnp.copysign(jnp.sqrt(curvature), own := jnp.sum(jnp.where(is_slot, d, 0)))
-        reflected = jnp.where(is_slot | ~moves, 0, d / (length + own))
-        of_z = jnp.where(moves, (r - is_slot) / curvature + reflected / length, 0)
+        reflected = jnp.where(is_slot | ~moves, 0, d * (1 / (length + own)))
+        of_z = jnp.where(moves, (r - is_slot) * (1 / curvature) + reflected * (1 / length), 0)
         of_z, of_row = seldom(~enters, leaving, (of_z, reflected))
         basis = jnp.where(is_slot[:, None], 0, old.basis) - outer(of_z, z) - outer(of_row, row)
 
