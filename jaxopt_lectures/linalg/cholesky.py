@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.linalg
 from jax import lax
 
 from jaxopt_lectures.linalg.lapack import SMALL_ORDER, library_call
@@ -68,7 +67,9 @@ def divide(rows: jax.Array, matrix: jax.Array) -> jax.Array:
 
 def solve_lower(lower: jax.Array, rhs: jax.Array, transposed: int = 0) -> jax.Array:
     """L⁻¹B, or L⁻ᵀB, for a lower triangular L."""
-    solve = functools.partial(jax.scipy.linalg.solve_triangular, trans=transposed, lower=True)
+    from jax.scipy.linalg import solve_triangular
+
+    solve = functools.partial(solve_triangular, trans=transposed, lower=True)
     return library_call(solve, lower, rhs)
 
 

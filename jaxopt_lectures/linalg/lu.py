@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.linalg
 import numpy as np
 import scipy
 
@@ -46,9 +45,11 @@ def _raise(pivots: jax.Array) -> jax.Array:
 
 
 def _eliminate(matrix: jax.Array, rhs: jax.Array) -> jax.Array:
-    factors, pivots = jax.scipy.linalg.lu_factor(matrix)
+    from jax.scipy.linalg import lu_factor, lu_solve
+
+    factors, pivots = lu_factor(matrix)
     factors += jnp.diag(_raise(diagonal(factors)))
-    return jax.scipy.linalg.lu_solve((factors, pivots), rhs)
+    return lu_solve((factors, pivots), rhs)
 
 
 def _solve_sparse(matrix: SparseMatrix, rhs: jax.Array) -> jax.Array:

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.sparse.linalg
 from jax import lax
 
 from jaxopt_lectures.linalg import tolerances
@@ -137,7 +136,9 @@ def estimate_solution(
 def _conjugate_gradients(
     operator: Operator, rhs: jax.Array, tol: float, max_steps: int | None = None
 ) -> jax.Array:
-    return jax.scipy.sparse.linalg.cg(operator, rhs, tol=tol, maxiter=max_steps)[0]
+    from jax.scipy.sparse.linalg import cg
+
+    return cg(operator, rhs, tol=tol, maxiter=max_steps)[0]
 
 
 def _balanced_iteration(

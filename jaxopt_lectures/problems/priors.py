@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.special import gammaln, multigammaln
 
 from jaxopt_lectures.core.options import check_above, check_broadcasts, store_setting
 from jaxopt_lectures.linalg.cholesky import cholesky, log_determinant
@@ -125,7 +124,9 @@ class Dirichlet(Prior):
         alpha = jnp.broadcast_to(jnp.asarray(self.concentration, x.dtype), x.shape)
         alpha = jnp.where(alpha > 0, alpha, jnp.nan)
         logs = jnp.log(jnp.where((x == 0) & (alpha == 1), 1, x))
-        return jnp.sum(gammaln(alpha) - (alpha - 1) * logs) - jnp.sum(gammaln(jnp.sum(alpha, -1)))
+        return jnp.sum(lax.lgamma(alpha) - (alpha - 1) * logs) - jnp.sum(
+            lax.lgamma(jnp.sum(alpha, -1))
+        )
 
 
 @spec
@@ -161,6 +162,8 @@ class Wishart(Prior):
             "...ij,...jk,...ik->...", whiten, x, whiten, precision=lax.Precision.HIGHEST
         )
         normaliser = dof * (order * math.log(2) + log_determinant(root)) / 2
+        from jax.scipy.special import multigammaln  # It takes long to import.
+
         normaliser += multigammaln(dof / 2, order)
         return jnp.sum(
             (trace - (dof - order - 1) * log_determinant(cholesky(x)[0])) / 2 + normaliser

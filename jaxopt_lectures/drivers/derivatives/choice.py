@@ -222,7 +222,7 @@ def _ends(choice: _Choice, inputs: _Inputs, result: Result) -> tuple[Any, Any, j
     a rule that no run can need."""
 
     def ended(*statuses: Status) -> jax.Array:
-        return sum((result.status == s.value for s in statuses), jnp.zeros_like(result.success))
+        return _is_among(result.status, statuses)
 
     if choice.named is Implicit:
         return ~ended(*_NO_SOLUTION), None, ended()
@@ -239,6 +239,11 @@ def _ends(choice: _Choice, inputs: _Inputs, result: Result) -> tuple[Any, Any, j
         is_stepped if choice.budget_ends and may_hold(is_stepped) else None,
         ~(is_solved | is_stepped),
     )
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _is_among(status: jax.Array, statuses: tuple[Status, ...]) -> jax.Array:
+    return sum((status == own.value for own in statuses), jnp.zeros(status.shape, bool))
 
 
 def _implied(
