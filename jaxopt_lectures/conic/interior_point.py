@@ -79,9 +79,7 @@ class InteriorPoint(Method, HasMultipliers, HasWarmStart):
             )
         check_scalars("solver", self)
         x0 = as_start(problem.own_starts(None, None) if x0 is None else x0)
-        staged = problem.staged(x0)
-        form = staged.standard_form(self.linear_solver)
-        pivots = self.tries_active_set and suits(form)
+        form = problem.staged(x0).standard_form(self.linear_solver)
         scaling = scaling_of(form)
         scaled = scaling.apply(form)
         point = PrimalDualPoint.at(scaled, *first_point(scaled))
@@ -99,7 +97,7 @@ class InteriorPoint(Method, HasMultipliers, HasWarmStart):
             num_evals=jnp.int32(1),
             residuals=residuals,
             scaling=scaling,
-            whitener=whitener_of(form, staged._whitener) if pivots else None,
+            whitener=whitener_of(form, problem._whitener) if suits(form) else None,
             point=point,
             solution=BestEvidence.unknown((x, z, residuals), dtype),
             farkas=BestEvidence.unknown(z, dtype),
@@ -133,7 +131,7 @@ class InteriorPoint(Method, HasMultipliers, HasWarmStart):
             found = polished(exact, x, z, binds, self._linear_solver(form))
             return with_warm_solution(self, exact, state, found)
 
-        if state.whitener is None:
+        if state.whitener is None or not self.tries_active_set:
             return _published(problem, form, corrected(state))
         found = dual_active_set(form, state.whitener, scaling, exact, binds)
         state = with_warm_solution(self, exact, state, found)
@@ -146,7 +144,7 @@ class InteriorPoint(Method, HasMultipliers, HasWarmStart):
     def advance(self, problem: ConicProgram, state: InteriorPointState) -> InteriorPointState:
         form = problem.standard_form(self.linear_solver)
         state = replace(state, num_steps=state.num_steps + 1, num_evals=state.num_evals + 1)
-        if (whitener := state.whitener) is None:
+        if (whitener := state.whitener) is None or not self.tries_active_set:
             return _published(problem, form, self._stepped(form, state))
 
         def pivoted() -> InteriorPointState:

@@ -186,11 +186,9 @@ class ConicProgram(Problem):
             if is_known(convex) and not convex:
                 kind = "negative" if self.maximize else "positive"
                 raise ValueError(f"The program is non-convex: `P` is not {kind} semi-definite.")
-        self = self._without_zeros()
-        if is_eager():  # Only under a trace can one staging serve many solves.
-            return self
-        whitener = constant_whitener(self._field("P"), self.sign)
-        return self if whitener is None else evolve(self, _whitener=whitener)
+        # Only under a trace can one staging serve many solves.
+        whitener = None if is_eager() else constant_whitener(P, self.sign)
+        return evolve(self._without_zeros(), _whitener=whitener)
 
     def _without_zeros(self) -> Self:
         """Beside a sparse matrix, an array that is known and mostly zeros is meant as one too."""

@@ -57,7 +57,7 @@ class InteriorPointState(State):
 
     residuals: Residuals
     scaling: Scaling
-    whitener: jax.Array | None  # P's inverse factor, for the dual active-set method.
+    whitener: jax.Array | None  # P's inverse factor, if that is small and dense.
     point: PrimalDualPoint
     solution: BestEvidence
     farkas: BestEvidence

@@ -60,12 +60,17 @@ def solve_symmetric(operator: Operator, rhs: jax.Array, basis: jax.Array | None)
     return when(~definite, lambda: matvec(pseudo_inverse(matrix)[0], rhs), solution)
 
 
-def solve_first_by_products(operator: Operator, rhs: jax.Array) -> jax.Array:
-    """As `solve_symmetric`, where conjugate gradients are likely to need fewer products than
-    forming A does. It is formed only if they fall short."""
-    method = functools.partial(_conjugate_gradients, max_steps=rhs.size)
+def solve_first_by_products(
+    operator: Operator, rhs: jax.Array, direct: Callable[[], LinearSolve]
+) -> jax.Array:
+    """By conjugate gradients, if they get down to rounding, as they do only for an A that is well
+    conditioned. Otherwise by the `direct` solve."""
+
+    def method(operator: Operator, rhs: jax.Array, _: float) -> jax.Array:
+        return _conjugate_gradients(operator, rhs, eps_of(rhs), rhs.size)
+
     found = _balanced_iteration(method, operator, rhs, tolerances.KRYLOV_SUCCESS)
-    return when(jnp.isnan(found).any(), lambda: solve_symmetric(operator, rhs, None), found)
+    return when(jnp.isnan(found).any(), lambda: direct()(operator, rhs), found)
 
 
 def solve_indefinite(operator: Operator, rhs: jax.Array, is_equality: jax.Array) -> jax.Array:

@@ -29,7 +29,7 @@ LEAST_DIVISOR = Tolerance(4)
 # Krylov methods aim at this relative residual, which rounding still lets them reach,
 KRYLOV_GOAL = Tolerance(0.75)
 # need no direct method if the true residual is below this one,
-KRYLOV_SUCCESS = Tolerance(0.65)
+KRYLOV_SUCCESS = Tolerance(0.8)
 # and have failed if it is above this one.
 KRYLOV_FAILURE = Tolerance(0.25)
 

@@ -1,5 +1,6 @@
 """The optimality conditions of a function within bounds, with its priors and transforms."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -72,8 +73,9 @@ class Stationarity(Conditions):
 
     def linear_solve(self) -> LinearSolve:
         """What lies on a kink stays still, which often leaves few variables."""
-        is_sparse = self._flat.kinks is not None and _MANY < self._z.size <= LARGEST_DENSE
-        return solve_first_by_products if is_sparse else super().linear_solve()
+        if self._flat.kinks is None or not _MANY < self._z.size <= LARGEST_DENSE:
+            return super().linear_solve()
+        return functools.partial(solve_first_by_products, direct=super().linear_solve)
 
     def solution(self, z: jax.Array) -> Solution:
         flat, z = self._flat, self._point(z)

@@ -125,7 +125,7 @@ def working_set_for(task: Task) -> WorkingSet | None:
         return None
     leaf = int(np.argmax([np.size(own) for own in leaves]))
     count, prior = np.size(leaves[leaf]), per_leaf("prior", problem.prior, task.x0, Prior)[leaf]
-    is_alone = [np.shape(own)[-1:] for own in leaves].count((count,)) == 1
+    is_alone = [np.shape(a) for a in leaves if np.shape(a)[-1:] == (count,)] == [(count,)]
     if count < _FEWEST_WEIGHTS or not is_alone or type(prior) not in (Laplace, PenaltyPrior):
         return None
     rows = rows_of_products(problem.function, task.x0, leaf)
@@ -140,6 +140,7 @@ def run_working_set(solver: WorkingSet, task: Task, plan: Plan) -> Result:
     first = replace(plan, may_link=False).run(replace(task, solver=solver, previous=None))
     if int(first.status) in (Status.CONVERGED, Status.MAX_STEPS):
         return first
-    last = plan.run(replace(task, x0=first.x, previous=None))
+    rest = evolve(task.solver, max_steps=task.solver.max_steps - int(first.num_steps))
+    last = plan.run(replace(task, x0=first.x, solver=rest, previous=None))
     counts = totals((first, last))
     return replace(last, **counts, state=last.state and replace(last.state, **counts))
