@@ -114,7 +114,7 @@ class Surface:
             x = jnp.where(may_turn & (lost[0] > 2 * lost[1]), behind, x)
         point = self.at(x)
         is_held = False if origin.binding is None else origin.binding
-        y = point.unprojected - origin.unprojected
+        y = self.feasible_set.arriving(origin, point, point.unprojected) - origin.unprojected
         if origin.binding is not None:  # An infinite slope on a bound shows no curvature.
             y = jnp.where(
                 (is_held & jnp.logical_not(self.follows)) | (point.binding & ~jnp.isfinite(y)), 0, y

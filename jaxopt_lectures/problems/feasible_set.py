@@ -113,6 +113,13 @@ class FeasibleSet:
             jnp.where(side < 0, jnp.minimum(box.upper, 0), box.upper),
         )
 
+    def arriving(self, origin: Iterate, point: Iterate, gradient: jax.Array) -> jax.Array:
+        """This `gradient` at `point`, but on a kink that of the side on which `origin` lies."""
+        if (kinks := self.flat.kinks) is None:
+            return gradient
+        one_sided = point.whole_gradient + kinks.slope_on(self.side(origin))
+        return jnp.where((point.x == 0) & kinks.present, one_sided, gradient)
+
     def moved(self, origin: Iterate, offset: jax.Array) -> jax.Array:
         """The projected path of Bertsekas (1982)."""
         x = origin.x + offset

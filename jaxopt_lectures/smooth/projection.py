@@ -40,9 +40,8 @@ def along_chord(
     feasible_set: FeasibleSet, origin: Iterate, tried: Iterate, line: Line
 ) -> tuple[Iterate, Line]:
     """`tried` and `line`, as if the move had been straight and no bound binding."""
-    s, box, gradient = tried.x - origin.x, feasible_set.around(origin), tried.whole_gradient
-    if (kinks := feasible_set.flat.kinks) is not None:
-        gradient += jnp.where(tried.x == 0, kinks.slope_on(feasible_set.side(origin)), 0)
+    s, box = tried.x - origin.x, feasible_set.around(origin)
+    gradient = feasible_set.arriving(origin, tried, tried.whole_gradient)
     # A variable that stayed on its bound shows no curvature, nor does an infinite slope there.
     stayed = (s == 0) & ((tried.x <= box.lower) | (tried.x >= box.upper) | origin.binding)
     silent = stayed | (tried.binding & jnp.isinf(gradient))
