@@ -104,6 +104,10 @@ class Surface:
 
     def probe(self, origin: Iterate, offset: jax.Array, may_turn: jax.Array) -> Probe:
         """One at `offset`; or on the other side, if it `may_turn` and bounds leave little room."""
+        is_held = False if origin.binding is None else origin.binding
+        stays = is_held & jnp.logical_not(self.follows)
+        if origin.binding is not None:  # The offset may have been planned where others were held.
+            offset = jnp.where(stays, 0, offset)
         x = self.feasible_set.moved(origin, offset)
         if self.feasible_set.box is not None:
             behind = self.feasible_set.moved(origin, -offset)
@@ -113,12 +117,9 @@ class Surface:
             ]
             x = jnp.where(may_turn & (lost[0] > 2 * lost[1]), behind, x)
         point = self.at(x)
-        is_held = False if origin.binding is None else origin.binding
         y = self.feasible_set.arriving(origin, point, point.unprojected) - origin.unprojected
         if origin.binding is not None:  # An infinite slope on a bound shows no curvature.
-            y = jnp.where(
-                (is_held & jnp.logical_not(self.follows)) | (point.binding & ~jnp.isfinite(y)), 0, y
-            )
+            y = jnp.where(stays | (point.binding & ~jnp.isfinite(y)), 0, y)
         s, y = (jnp.where(point.is_finite, v, 0) for v in (point.x - origin.x, y))
         s, rise = jnp.where(is_held, 0, s), (point.value - origin.value).astype(s.dtype)
         return Probe(

@@ -112,3 +112,19 @@ def test_the_derivative_of_a_lasso_is_that_of_a_fit_on_its_support(condition):
     kept = np.asarray(w) != 0
     assert 0 < kept.sum() < 80 and not np.any(change[~kept])
     assert_close(change[kept], np.linalg.lstsq(X[:, kept], y**2)[0], 1e-8)
+
+
+@pytest.mark.parametrize("solver", [None, jl.ProximalGradient()])
+def test_weights_that_reach_zero_are_not_taken_for_noise(solver):
+    """With nearly as many weights as rows, many lie within a probe's length of their kinks."""
+    for seed in range(48, 54):
+        rng = np.random.default_rng(seed)
+        rng.normal(size=(ROWS, COLUMNS))
+        X = rng.lognormal(size=(ROWS, COLUMNS)) * 10 ** rng.uniform(-1, 2, COLUMNS)
+        y = X[:, rng.choice(COLUMNS, 15)] @ rng.normal(size=15) + rng.normal(size=ROWS)
+        weight = abs(X.T @ y).max() * 10 ** rng.uniform(-5, -1)
+        problem = jl.LeastSquares(residuals, (X, y), penalty=jl.penalties.L1(weight))
+        found = jl.solve(problem, np.zeros(COLUMNS), solver)
+        pull = X.T @ (y - X @ found.x) / weight
+        assert found.success
+        assert_close(pull, np.where(found.x, np.sign(found.x), np.clip(pull, -1, 1)), 1e-5)
