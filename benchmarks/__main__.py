@@ -42,7 +42,7 @@ NEEDS = {
 IN_FLOAT32 = {
     **dict.fromkeys(["multistart", "scale", "large_problem", "batch_fit", "batch_qp"], ()),
     **dict.fromkeys(["arithmetic", "inner_solves", "roots", "engines", "constrained", "em"], ()),
-    **dict.fromkeys(["native", "control", "sparse_control"], ()),
+    **dict.fromkeys(["native", "control", "sparse_control", "models", "trajectories"], ()),
     "evolution": ("genetic", "symbolic"),
 }
 

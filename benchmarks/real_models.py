@@ -15,6 +15,8 @@ import tinygp
 from jax.scipy import special
 from numpyro.infer.util import potential_energy
 
+from benchmarks import harness
+
 
 @dataclasses.dataclass(frozen=True)
 class Model:
@@ -61,7 +63,7 @@ def predators(count: int = 256) -> Model:
             stepsize_controller=diffrax.PIDController(rtol=1e-6, atol=1e-8),
         ).ys.ravel()
 
-    return _fit(curve, [1.0, 0.5, 0.4, 0.9], count, 0.02, tol=1e-5)
+    return _fit(curve, [1.0, 0.5, 0.4, 0.9], count, 0.02, tol=harness.by_precision(1e-5, 1e-3))
 
 
 def _process_data(count: int, points: int) -> tuple[np.ndarray, np.ndarray]:

@@ -37,7 +37,7 @@ def bratu(size: int) -> Job:
     """u″ + exp(u) = 0 on the unit interval, with u = 0 at both ends."""
 
     def residuals(u: jax.Array) -> jax.Array:
-        return jnp.diff(jnp.pad(u, 1), 2) * (size + 1) ** 2 + jnp.exp(u)
+        return jnp.diff(jnp.pad(u, 1), 2) * (size + 1.0) ** 2 + jnp.exp(u)
 
     return Job(residuals, np.zeros(size), solve=jl.root)
 
