@@ -163,7 +163,7 @@ def _row_of(kind: Any) -> jax.ShapeDtypeStruct:
 
 def batch_size(arguments: dict[str, PyTree]) -> int | None:
     """The length that all `each` in the named arguments share, or None if there is no `each`."""
-    marked = list(filter(is_each, jax.tree.leaves(arguments, is_leaf=is_each)))
+    marked = [own.value for own in jax.tree.leaves(arguments, is_leaf=is_each) if is_each(own)]
     sizes = {(*getattr(leaf, "shape", ()), 0)[0] for leaf in jax.tree.leaves(marked)}
     if len(sizes) < 2 and 0 not in sizes:  # Paths are slow to list, and only errors need them.
         return min(sizes, default=None)

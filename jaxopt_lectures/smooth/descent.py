@@ -294,9 +294,13 @@ class DescentSolver(Method, HasMultipliers, HasWarmStart):
         feasible_set, origin = FeasibleSet(flat), point_of(flat, state)
         judge = judge_minimum if self._rule.searches else judge_users_steps
         surface = Surface(feasible_set, follows_newton=self._has_model)
+        # In noise the value changes for ever, so only a new low is a gain.
+        lowest = replace(
+            origin, value=jnp.minimum(origin.value, state.verdict.value).astype(origin.value.dtype)
+        )
         verdict = self.by_tol(
             lambda: judge(surface, origin, state.verdict, state.num_steps),
-            lambda _: no_verdict(origin, state.verdict, state.is_blocked),
+            lambda _: replace(no_verdict(lowest, state.verdict, state.is_blocked), point=origin),
         )
         is_stranded = self._is_stranded(state, verdict)
         here, is_solution = (
