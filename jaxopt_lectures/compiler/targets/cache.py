@@ -79,7 +79,9 @@ def _masked(secret: bytes, content: bytes) -> bytes:
 
 
 def _trim(home: pathlib.Path) -> None:
-    entries = [(own.stat(), own.path) for own in os.scandir(home) if own.name.endswith(_SUFFIX)]
+    entries = [
+        (own.stat(), own.path) for own in list(os.scandir(home)) if own.name.endswith(_SUFFIX)
+    ]
     total = 0
     for facts, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
         if (total := total + facts.st_size) > MOST_BYTES:
