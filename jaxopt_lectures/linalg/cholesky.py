@@ -51,12 +51,6 @@ def _cholesky_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tupl
         return (lower, inverse), (lower @ half, -half @ inverse)
 
 
-def positive_definite_inverse(matrix: jax.Array) -> jax.Array:
-    """A⁻¹. It holds NaN unless A is positive definite."""
-    whitener = cholesky(matrix)[1]
-    return matmul(whitener.T, whitener)
-
-
 def divide(rows: jax.Array, matrix: jax.Array) -> jax.Array:
     """BA⁻¹ for a positive semi-definite A, whose diagonal is raised by its own rounding."""
     variances = diagonal(matrix)

@@ -28,10 +28,10 @@ LEAST_DIVISOR = Tolerance(4)
 
 # Krylov methods aim at this relative residual, which rounding still lets them reach,
 KRYLOV_GOAL = Tolerance(0.75)
-# need no direct method if the true residual is below this one,
-KRYLOV_SUCCESS = Tolerance(0.8)
-# and have failed if it is above this one.
+# and have failed if the true residual is above this one.
 KRYLOV_FAILURE = Tolerance(0.25)
+# One that aims at rounding itself stands in for a direct method if the true residual is below this.
+KRYLOV_SUCCESS = Tolerance(0.8)
 
 # A Jacobian of EM's sweep has the errors of long sums, so smaller singular values count as zero.
 LEAST_SINGULAR_VALUE = Tolerance(0.6)

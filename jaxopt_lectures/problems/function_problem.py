@@ -340,7 +340,7 @@ class FunctionProblem(Problem):
 
     def own_starts(self, count: int | None, key: jax.Array | None) -> PyTree:
         def check(shapes: PyTree) -> None:
-            if self.has_function and not isinstance(self._function_and_args()[0], External):
+            if self.has_function and not isinstance(self.function, External):
                 self.staged(shapes)
 
         return starts_within(self.bounds, count, key, check)

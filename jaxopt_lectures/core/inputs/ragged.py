@@ -61,7 +61,7 @@ def ragged(arrays: Sequence[PyTree]) -> Any:
         raise ValueError("`ragged` cannot hold `each` or another `ragged`.")
     if not arrays:
         raise ValueError("The batch is empty: `ragged` was given no arrays.")
-    pieces = [own if type(own) is np.ndarray else _as_arrays(own) for own in arrays]
+    pieces = [own if type(own) is np.ndarray else tables_as_arrays(own) for own in arrays]
     lengths = np.array([_length(k, piece) for k, piece in enumerate(pieces)])
     try:
         joined = jax.tree.map(_joined, *pieces)
@@ -70,10 +70,6 @@ def ragged(arrays: Sequence[PyTree]) -> Any:
             f"The entries of `ragged` may differ only in the length of their first axis. {error}"
         ) from None
     return Ragged(np.arange(len(pieces)), Pieces(joined, lengths))
-
-
-def _as_arrays(piece: PyTree) -> PyTree:
-    return tables_as_arrays(piece)
 
 
 def _length(place: int, piece: PyTree) -> int:
