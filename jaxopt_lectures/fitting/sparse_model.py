@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxopt_lectures.fitting.linearisation import Linearisation, LinearModel
@@ -18,6 +19,7 @@ from jaxopt_lectures.linalg.sparse.matrix import (
     times,
 )
 from jaxopt_lectures.linalg.sparse.normal import NormalEquations
+from jaxopt_lectures.linalg.tolerances import eps_of
 from jaxopt_lectures.pytrees.records import Scalar
 from jaxopt_lectures.pytrees.trees import when
 
@@ -64,7 +66,7 @@ class SparseModel(LinearModel):
             length = norm(units * step)
             direction = units * (units * step / length)
             slope = dot(direction, normal.solve(direction))
-            least = 2 * damping + jnp.finfo(step.dtype).eps
+            least = 2 * damping + eps_of(np.float64)  # The factor has those digits in any dtype.
             return jnp.fmax(damping + (length / radius - 1) / slope, least)
 
         def is_too_long(step: jax.Array) -> jax.Array:

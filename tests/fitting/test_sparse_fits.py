@@ -118,6 +118,28 @@ def test_a_bundle_adjustment_stops_soon_and_has_no_errors_without_a_gauge():
     ).all()
 
 
+def test_in_float32_a_null_space_is_left_alone():
+    with jax.enable_x64(False):
+        found = sparse_fits.ours(job := sparse_fits.bundle(600, cameras=6))
+    assert found.success and found.num_steps <= 8
+    assert 2 * found.value == pytest.approx(8 * 188 - 600 + 7, rel=0.15)
+    assert np.abs(found.x - job.start).max() < 1
+
+
+@pytest.mark.parametrize("size", [1000, 3000])
+def test_in_float32_the_flattest_directions_of_a_long_chain_are_still_fitted(size):
+    def bends(x, y):
+        return jnp.diff(jnp.pad(x, 2), 2) - y
+
+    y = np.random.default_rng(size).normal(size=size + 2).astype(np.float32)
+    with jax.enable_x64(False):
+        found = jl.least_squares(bends, np.zeros(size), args=(y,), sparsity="auto")
+    # Second differences can give everything but a straight line.
+    line = np.polynomial.Polynomial.fit(np.arange(size + 2), y, 1)(np.arange(size + 2))
+    assert found.success and found.num_steps < 30
+    assert np.sum(bends(np.float64(found.x), y) ** 2) == pytest.approx(line @ line, abs=0.02)
+
+
 def test_bratus_problem_on_a_fine_grid_and_its_derivative():
     def middle(weight):
         fun = lambda u: jnp.diff(jnp.pad(u, 1), 2) * 1e8 + weight * jnp.exp(u)  # noqa: E731

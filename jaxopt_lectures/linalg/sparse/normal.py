@@ -12,9 +12,14 @@ from jaxopt_lectures.linalg.sparse.inverse import inverse_diagonal
 from jaxopt_lectures.linalg.sparse.matrix import Pattern, SparseMatrix, column_norms, rescaled
 from jaxopt_lectures.linalg.sparse.ordering import AugmentedPattern
 from jaxopt_lectures.linalg.sparse.symmetric import SymmetricSystem
+from jaxopt_lectures.linalg.tolerances import eps_of
 from jaxopt_lectures.pytrees.host import on_host
 
 _SHIFT = 1e-14  # Times the root of the entries in a column: just above float64's rounding there.
+# Rounding J turns its null space into singular values of about ε. The factor damps all below the
+# first of these many ε. Refinement brings back those whose gradient is above the second, in units
+# of a typical residual, and so leaves the null space alone.
+_CLEAR, _ROUNDING = 128, 4
 
 
 @functools.lru_cache(maxsize=4)
@@ -40,13 +45,15 @@ class NormalEquations:
         self._upper = SparseMatrix(values, _augmented(jacobian.pattern))
         shifts = _SHIFT * np.sqrt(1 + np.bincount(jacobian.pattern.columns, minlength=len(norms)))
         self._shifts = jnp.concatenate([shifts.astype(norms.dtype), 0 * ones])
-        self._system = SymmetricSystem.quasi_definite(self._upper, self._shifts)
+        least = (self._shifts > 0) * (_CLEAR * eps_of(norms)) ** 2
+        self._system = SymmetricSystem.quasi_definite(self._upper, jnp.maximum(self._shifts, least))
 
     def solve(self, gradient: jax.Array | float, residuals: jax.Array | float = 0.0) -> jax.Array:
         """(JᵀJ + D)⁻¹(`gradient` + Jᵀ`residuals`)."""
         size = len(self._units)
         rhs = jnp.concatenate([self._units * gradient, self._shifts[size:] + residuals])
-        return self._units * self._system.solve(rhs)[:size]
+        share = _ROUNDING * eps_of(rhs) / len(rhs) ** 0.5
+        return self._units * self._system.solve(rhs, share=share)[:size]
 
     def inverse_diagonal(self) -> jax.Array:
         """That of (JᵀJ + D)⁻¹. An entry that grows as the shift shrinks is infinite."""

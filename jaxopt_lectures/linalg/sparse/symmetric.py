@@ -50,11 +50,14 @@ class SymmetricSystem:
         _, shifts, factor = lax.while_loop(lambda carry: carry[0] > 0, attempt, start)
         return cls(upper=upper, shifts=shifts, factor=factor)
 
-    def solve(self, rhs: jax.Array, goal: Scalar = 0.0, is_checked: Any = True) -> jax.Array:
-        """K⁻¹b, corrected until the residual is at most `goal`. Unless it `is_checked`, the first
-        residual is taken to be that of the shifts alone."""
+    def solve(
+        self, rhs: jax.Array, goal: Scalar = 0.0, is_checked: Any = True, share: float = 0
+    ) -> jax.Array:
+        """K⁻¹b, corrected until no residual exceeds `goal`, or their length is that `share` of b's.
+        Unless it `is_checked`, the first residual is taken to be that of the shifts alone."""
         with jax.enable_x64(True):
-            return run_tight(_solve, self, rhs, jnp.asarray(goal, rhs.dtype), is_checked)
+            limits = jnp.asarray(goal, rhs.dtype), max(share, _BEST)
+            return run_tight(_solve, self, rhs, limits, is_checked)
 
 
 def _is_unstable(upper: SparseMatrix, shifts: jax.Array, factor: Factor) -> jax.Array:
@@ -70,19 +73,21 @@ def blank_factor(upper: SparseMatrix, shifts: jax.Array) -> Factor:
 
 
 @jax.jit
-def _solve(system: SymmetricSystem, rhs: jax.Array, goal: jax.Array, is_checked: Any) -> jax.Array:
-    target = rhs.astype(float)
+def _solve(system: SymmetricSystem, rhs: jax.Array, limits: Any, is_checked: Any) -> jax.Array:
+    target, (goal, share) = rhs.astype(float), limits
     x = substitute(system.upper.pattern, system.factor, target)
     is_due = (max_norm(system.shifts * x) > goal) | (system.factor.num_replaced > 0) | is_checked
-    return when(is_due, lambda: _corrected(system, target, x, goal), x).astype(rhs.dtype)
+    return when(is_due, lambda: _corrected(system, target, x, goal, share), x).astype(rhs.dtype)
 
 
-def _corrected(system: SymmetricSystem, rhs: jax.Array, x: jax.Array, goal: jax.Array) -> jax.Array:
+def _corrected(
+    system: SymmetricSystem, rhs: jax.Array, x: jax.Array, goal: Scalar, share: Scalar
+) -> jax.Array:
     """By conjugate residuals (Eisenstat, Elman and Schultz, 1983), while they gain."""
     whole, residual = dot(rhs, rhs), rhs - symmetric_times(system.upper, x)
 
     def misses(residual: jax.Array) -> jax.Array:
-        return (dot(residual, residual) > _BEST**2 * whole) & (max_norm(residual) > goal)
+        return (dot(residual, residual) > share**2 * whole) & (max_norm(residual) > goal)
 
     def correct(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         _, count, x, residual, earlier = carry
