@@ -11,7 +11,7 @@ from jaxopt_lectures.linalg.products import or_one
 from jaxopt_lectures.linalg.sparse.matrix import largest, main_diagonal, rescaled
 from jaxopt_lectures.pytrees.records import record
 
-_PASSES = 8  # Of Ruiz's method.
+_PASSES, _SPREAD = 8, 2  # Of Ruiz's method: the most passes, and the balance that ends them.
 # In machine epsilons. Inequalities that leave a single point may, once rounded, leave none, and
 # their multipliers would then run away.
 _RELAXATION = 16
@@ -98,7 +98,7 @@ def _equilibrate(form: StandardForm, loose_units: jax.Array | float) -> tuple[ja
         of_rows = rows * largest(rescaled(sizes, columns, None), 0)
         return cones.pooled(of_rows), or_one(columns * largest(rescaled(sizes, None, rows), 1))
 
-    dense, columns = ruiz(norms, (rows[:count], columns), _PASSES)
+    dense, columns = ruiz(norms, (rows[:count], columns), _PASSES, _SPREAD)
     columns *= loose_units
     sides = rows[count:].reshape(-1, len(columns)) / or_one(columns)
     return jnp.concatenate([dense, sides.ravel()]), columns

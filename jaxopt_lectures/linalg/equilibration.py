@@ -1,5 +1,6 @@
 """Diagonal scalings that give the rows and columns of a matrix like sizes (Ruiz, 2001)."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,21 +16,29 @@ T = TypeVar("T")
 _PASSES = 4  # Enough to bring sizes that differ by 1e16 within a factor of 10.
 
 
-def ruiz(norms: Callable[[T, Any], T], units: T, passes: int = _PASSES) -> T:
+def ruiz(
+    norms: Callable[[T, Any], T], units: T, passes: int = _PASSES, spread: float | None = None
+) -> T:
     """Divide each of the `units` by the root of the norm of its row or column, again and again.
 
     `norms(units, passes_done)` measures these in the scaled matrix. Each pass halves the logarithm
-    of every norm, and a unit whose norm is zero stays as it is.
+    of every norm, and a unit whose norm is zero stays as it is. A pass that finds all within the
+    factor `spread` of one is the last.
     """
 
-    def improve(done: jax.Array, units: T) -> T:
-        return jax.tree.map(
-            lambda unit, norm: unit / jnp.sqrt(jnp.where(norm > 0, norm, 1)),
-            units,
-            norms(units, done),
+    def improved(done: jax.Array, units: T) -> tuple[T, jax.Array]:
+        sizes = jax.tree.map(lambda norm: jnp.where(norm > 0, norm, 1), norms(units, done))
+        is_far = spread is None or functools.reduce(
+            jnp.logical_or,
+            [jnp.any((own > spread) | (spread * own < 1)) for own in jax.tree.leaves(sizes)],
         )
+        return jax.tree.map(lambda u, own: u / jnp.sqrt(own), units, sizes), jnp.asarray(is_far)
 
-    return lax.fori_loop(0, passes, improve, units)
+    def step(done: jax.Array, carry: tuple[T, jax.Array]) -> tuple[T, jax.Array]:
+        again = functools.partial(improved, done, carry[0])
+        return again() if spread is None else lax.cond(carry[1], again, lambda: carry)
+
+    return lax.fori_loop(0, passes, step, (units, jnp.array(True)))[0]
 
 
 def equilibrate(matrix: Matrix) -> jax.Array:

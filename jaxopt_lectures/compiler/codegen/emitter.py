@@ -32,6 +32,8 @@ _LONGEST_PLAIN_SUM = 128
 
 Totals = dict[tuple[Write, Type], str]  # The variables of the reductions that are under way.
 
+_STRETCH = 64  # Entries of a row that are moved at a time.
+
 
 class Emitter:
     """Writes the body of a function that has the values which `Memory` names, and for a batch
@@ -338,13 +340,28 @@ class Emitter:
             f.set(word, self._memory.in_lane(claim.target, "0", lane)[1], row)
 
     def _transfer(self, transfer: Transfer) -> None:
+        """The lanes share each line of the cache, so all take their turn at a stretch of a long
+        array before any goes on."""
+        stretch, rests = _STRETCH if self._flags.lanes > 1 else math.inf, []
+        for pair in transfer.pairs:
+            rest = int(pair[0].size % stretch)
+            if whole := pair[0].size - rest:
+                with self._f.count(0, whole, _STRETCH) as first:
+                    self._move(transfer.row, [(pair, first, _STRETCH)])
+            rests += [(pair, str(whole), rest)] * bool(rest)
+        self._move(transfer.row, rests)
+
+    def _move(self, rows: Buffer, parts: Sequence[tuple[Sequence[Buffer], str, int]]) -> None:
+        """Each part has a target and a source, its first entry, and its length."""
         f, memory = self._f, self._memory
         with self._each_active_lane() as lane:
-            row = f.get(type_of(INT64, 1), memory.in_lane(transfer.row, "0", lane)[1])
-            for pair in filter(lambda pair: pair[0].size, transfer.pairs):
-                first = f.value(f"mul i64 {row}, {pair[0].size}")
-                with self._entries(pair[0].size) as k:
-                    in_row = f.value(f"add i64 {first}, {k}")
+            row = f.get(type_of(INT64, 1), memory.in_lane(rows, "0", lane)[1])
+            for pair, first, length in parts:
+                start = f.value(f"mul i64 {row}, {pair[0].size}")
+                with self._entries(length) as count:
+                    in_row = f.value(
+                        f"add i64 {start}, {(k := f.value(f'add i64 {first}, {count}'))}"
+                    )
                     (element, target), (_, source) = (
                         memory.in_lane(x, k if x.argument is None else in_row, lane) for x in pair
                     )
