@@ -41,6 +41,7 @@ LARGEST_DENSE = 512
 _MOST_ENTRIES = 2**24
 _FEW, _LARGEST_PLAIN = 16, 128  # Unknowns, between which plain iteration is tried;
 _QUICK = 0.7  # and the least rate at which it must converge.
+_ATTEMPTS = 3  # Of `_in_own_units`.
 _MOST_PRECONDITIONED = 200  # Products.
 _ROUNDS, _PROBES = 5, 6  # Of `_estimated_units`.
 
@@ -108,7 +109,7 @@ def solve_near_identity(operator: Operator, rhs: jax.Array) -> jax.Array:
     """For A = I − J, where J is mostly small. Plain iteration (Christianson, 1994) goes first if a
     step of GMRES would cost several products, and for as long as it converges quickly."""
     if not _FEW < rhs.size <= _LARGEST_PLAIN:
-        return by_gmres(operator, rhs)
+        return _in_own_units(operator, rhs)
     goal = tolerances.KRYLOV_GOAL(eps_of(rhs)) * max_norm(rhs)
 
     def iterate(carry: Any) -> Any:
@@ -116,12 +117,47 @@ def solve_near_identity(operator: Operator, rhs: jax.Array) -> jax.Array:
         left = residual - operator(residual)
         return found + residual, left, quick_max_norm(left), _QUICK * limit
 
-    found, _, error, _ = lax.while_loop(
+    found, left, error, _ = lax.while_loop(
         lambda carry: (carry[2] > goal) & (carry[2] <= carry[3]),
         iterate,
         (jnp.zeros_like(rhs), rhs, max_norm(rhs), 4 * max_norm(rhs)),
     )
-    return when(~(error <= goal) | (goal == jnp.inf), lambda: by_gmres(operator, rhs), found)
+    is_solved = (error <= goal) & (goal < jnp.inf) & _holds_by_entry(left, abs(rhs) + abs(found))
+    return when(~is_solved, lambda: _in_own_units(operator, rhs), found)
+
+
+def _holds_by_entry(residual: jax.Array, sizes: jax.Array) -> jax.Array:
+    return jnp.all(abs(residual) <= tolerances.KRYLOV_ENTRY(eps_of(sizes)) * sizes)
+
+
+def _in_own_units(operator: Operator, rhs: jax.Array) -> jax.Array:
+    """GMRES is accurate only beside the largest entry. For A = I − J, each equation has the unit of
+    its unknown, so an answer that fails in small entries shows the units for another attempt."""
+    eps = eps_of(rhs)
+
+    def attempt(carry: Any) -> Any:
+        left, units, best = carry
+        units *= or_one(max_norm(rhs / units))
+        found = units * gmres(
+            lambda v: operator(units * v) / units, rhs / units, tolerances.KRYLOV_GOAL(eps)
+        )
+        # Terms may cancel in Jv, but hardly do so under other signs as well.
+        both = jnp.stack([found, found * uneven_signs(found)])
+        image, _ = images = lax.map(operator, both)
+        sizes = abs(rhs) + jnp.sum(abs(both - images), axis=0)
+        is_exact = _holds_by_entry(image - rhs, sizes)
+        limit = jnp.where(
+            left == _ATTEMPTS, tolerances.KRYLOV_FAILURE(eps), tolerances.KRYLOV_ENTRY(eps)
+        )
+        is_sound = is_exact | (max_norm((image - rhs) / units) < limit)
+        agrees = abs(found - best) <= tolerances.KRYLOV_ENTRY(eps) * sizes
+        best = jnp.where(is_sound & ~agrees, found, best)  # The first is the best in large entries.
+        least = jnp.min(jnp.where(sizes > 0, sizes, jnp.inf))
+        is_over = is_exact | ~jnp.isfinite(jnp.max(sizes))
+        return jnp.where(is_over, 0, left - 1), jnp.maximum(sizes, least), best
+
+    start = jnp.int32(_ATTEMPTS), jnp.ones_like(rhs), jnp.full_like(rhs, jnp.nan)
+    return lax.while_loop(lambda carry: carry[0] > 0, attempt, start)[2]
 
 
 def solve_preconditioned(operator: Operator, rhs: jax.Array, inverse: Operator) -> jax.Array:

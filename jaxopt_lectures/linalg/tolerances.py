@@ -32,6 +32,8 @@ KRYLOV_GOAL = Tolerance(0.75)
 KRYLOV_FAILURE = Tolerance(0.25)
 # One that aims at rounding itself stands in for a direct method if the true residual is below this.
 KRYLOV_SUCCESS = Tolerance(0.8)
+# A single equation holds if its residual is this part of its own terms, however small they are.
+KRYLOV_ENTRY = Tolerance(0.4)
 
 # A Jacobian of EM's sweep has the errors of long sums, so smaller singular values count as zero.
 LEAST_SINGULAR_VALUE = Tolerance(0.6)

@@ -81,3 +81,17 @@ def test_the_derivative_is_right_whether_the_map_contracts_quickly_slowly_or_not
         return found.x.sum()
 
     assert_close(jax.jit(jax.grad(total))(u, inverse @ u), inverse.sum(axis=0), 1e-9)
+
+
+@pytest.mark.parametrize("size", [6, 24])
+def test_each_entry_of_the_derivative_is_right_whatever_its_unit(size):
+    rng = np.random.default_rng(0)
+    J, u = rng.normal(size=(size, size)) / size, rng.normal(size=size)
+    J[: size // 2] = J[:, : size // 2] = 0  # The large entries are solved at once.
+    units, inverse = np.repeat([1e-8, 1e8], size // 2), np.linalg.inv(np.eye(size) - J)
+
+    def total(u):
+        found = jl.fixed_point(lambda z, u: units * (J @ (z / units) + u), 0 * units, args=(u,))
+        return jnp.sum(found.x / units)
+
+    assert_close(jax.jit(jax.grad(total))(u), inverse.sum(axis=0), 1e-8)
