@@ -19,12 +19,12 @@ _FEW_VARIABLES, _SPARSE = 32, 0.25  # The latter is the share of entries that ar
 
 def default_solver(problem: Any, x: PyTree, **options: Any) -> Solver:
     """The first that applies, in the order that docs/choosing.md gives."""
-    whole, problem = problem, one_solve(problem)
     if family := _family(type(problem)):
-        own = {"accelerate": problem.is_slow} if family == "EM" else {}
+        own = {"accelerate": one_solve(problem).is_slow} if family == "EM" else {}
         if family == "InteriorPoint" and getattr(problem, "P", None) is not None and not options:
             own = {"tries_active_set": True}
         return getattr(jl, family)(**own, **options)
+    whole, problem = problem, one_solve(problem)
     check_function_problem(
         problem, takes_constraints=True, takes_penalty=True, takes_model_state=True
     )

@@ -42,8 +42,9 @@ from jaxopt_lectures.linalg.sparse.matrix import (
     symmetric_part,
 )
 from jaxopt_lectures.problems.bounds import as_bounds
-from jaxopt_lectures.pytrees.records import PyTree, Scalar, evolve, spec
+from jaxopt_lectures.pytrees.records import PyTree, Scalar, Static, evolve, spec
 from jaxopt_lectures.pytrees.trees import is_eager
+from jaxopt_lectures.tracing.caches import once_a_call
 
 _MATRICES, _VECTORS = ("P", "A", "G"), ("c", "q", "b", "h")
 
@@ -135,6 +136,10 @@ class ConicProgram(Problem):
             check_size(size, *rows, dtype.itemsize)
         return jax.ShapeDtypeStruct((size,), dtype)
 
+    @property
+    def _one_solves_variables(self) -> jax.ShapeDtypeStruct:
+        return once_a_call((Static(self), "variables"), lambda: one_solve(self)._variables())
+
     def _sizes(self) -> tuple[int, int, int]:
         """How many variables, equalities and other rows it has."""
         size = self._variables().size
@@ -169,7 +174,7 @@ class ConicProgram(Problem):
         return check_shape(right, vector, (rows,), f"`{left}` has {rows} rows")[0]
 
     def staged(self, x: PyTree, batch_sizes: BatchSizes = (None,)) -> Self:
-        like = one_solve(self)._variables()
+        like = self._one_solves_variables
         check_shape("x0", x, like.shape, f"there are {like.size} variables")
         if (bounds := self._field("bounds")) is not None:
             bounds.per_leaf(like)
@@ -204,7 +209,7 @@ class ConicProgram(Problem):
     def own_starts(self, count: int | None, key: jax.Array | None) -> PyTree:
         if count is not None:
             raise ValueError("A convex program needs no further starts: call `solve`.")
-        like = one_solve(self)._variables()
+        like = self._one_solves_variables
         return np.zeros(like.shape, like.dtype)
 
     def evaluate(self, x: PyTree) -> tuple[jax.Array, PyTree]:

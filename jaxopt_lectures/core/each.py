@@ -92,6 +92,8 @@ def from_pandas(leaf: Any) -> Any:
 def tables_as_arrays(tree: PyTree) -> PyTree:
     """`tree` with an array for each list of plain numbers, or of such lists, and for each pandas
     object."""
+    if isinstance(tree, np.ndarray | jax.Array):
+        return tree
     return jax.tree.map(
         lambda node: np.asarray(node) if _is_table(node) else from_pandas(node),
         tree,

@@ -29,7 +29,8 @@ def start_shapes(x0: PyTree, name: str = "x0") -> PyTree:
             )
         return _as_inexact(getattr(leaf, "shape", ()), jnp.result_type(leaf), jax.enable_x64.value)
 
-    shapes = jax.tree.map_with_path(shape_of, x0)
+    is_plain = type(x0) is np.ndarray or isinstance(x0, jax.Array)
+    shapes = shape_of((), x0) if is_plain else jax.tree.map_with_path(shape_of, x0)
     if not any(leaf.size for leaf in jax.tree.leaves(shapes)):
         raise ValueError(f"`{name}` holds no numbers, so there is nothing to optimise.")
     return shapes

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jaxopt_lectures.core.each import is_each
 from jaxopt_lectures.pytrees.records import PyTree
-from jaxopt_lectures.pytrees.trees import add, blank, is_float, is_traced
+from jaxopt_lectures.pytrees.trees import add, blank, is_float
 
 T = TypeVar("T")
 
@@ -78,7 +78,9 @@ def on_device(array: Any) -> Any:
 def is_sharded(inputs: PyTree) -> bool:
     """Whether any array is known to lie on several devices."""
     return any(
-        isinstance(leaf, jax.Array) and not is_traced(leaf) and len(leaf.sharding.device_set) > 1
+        isinstance(leaf, jax.Array)
+        and not isinstance(leaf, jax.core.Tracer)
+        and leaf.sharding.num_devices > 1
         for leaf in jax.tree.leaves(inputs)
     )
 

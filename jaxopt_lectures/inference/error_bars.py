@@ -19,7 +19,6 @@ from jaxopt_lectures.linalg.inverses import inverse_of_curvature, inverse_of_gra
 from jaxopt_lectures.linalg.operators import LARGEST_DENSE
 from jaxopt_lectures.linalg.products import diagonal, matmul, matvec, norm, or_one, outer, sandwich
 from jaxopt_lectures.linalg.sparse.matrix import column_norms, rescaled
-from jaxopt_lectures.linalg.sparse.normal import NormalEquations
 from jaxopt_lectures.linalg.symmetric import decouple, either
 from jaxopt_lectures.linalg.tolerances import eps_of
 from jaxopt_lectures.problems.constraints import Constraints
@@ -177,6 +176,8 @@ def _suits_sparse_algebra(problem: Any, x: PyTree) -> bool:
 @jax.jit
 def _of_sparse(inputs: tuple[SumOfSquares, PyTree]) -> ErrorBars:
     """As `_of_one`, but with no covariance, and no derivatives."""
+    from jaxopt_lectures.linalg.sparse.normal import NormalEquations
+
     problem, x = inputs[0], as_start(inputs[1])
     flat = FlatProblem(problem, x)
     point, flat_residuals = flat.limits.clip(flat.vector(x)), FlatResiduals(flat)

@@ -17,7 +17,6 @@ from jaxopt_lectures.core.problem import BatchSizes, Conditions, Solution
 from jaxopt_lectures.linalg.sparse.matrix import Pattern
 from jaxopt_lectures.problems.external.links import Link
 from jaxopt_lectures.problems.function_problem import FunctionProblem
-from jaxopt_lectures.problems.lagrangian import first_order_conditions
 from jaxopt_lectures.problems.losses import Loss
 from jaxopt_lectures.problems.sparsity.option import as_sparsity, pattern_of
 from jaxopt_lectures.problems.stationarity import FitStationarity
@@ -102,6 +101,8 @@ class SumOfSquares(FunctionProblem):
         return {"_shift": jnp.where(is_left_out, 0, errors[drawn] - residuals)}
 
     def conditions(self, near: Solution) -> Conditions:
+        from jaxopt_lectures.problems.lagrangian import first_order_conditions
+
         is_plain = not self.is_constrained and self.penalty is None
         return FitStationarity(self, near) if is_plain else first_order_conditions(self, near)
 

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jaxopt_lectures.core.options import check_floating
 from jaxopt_lectures.core.problem import Conditions, Solution
 from jaxopt_lectures.problems.function_problem import FunctionProblem, describe
-from jaxopt_lectures.problems.lagrangian import first_order_conditions
 from jaxopt_lectures.problems.sparsity.option import as_sparsity
 from jaxopt_lectures.pytrees.records import PyTree, spec
 
@@ -44,6 +43,8 @@ class Objective(FunctionProblem):
         return self.sparsity
 
     def conditions(self, near: Solution) -> Conditions:
+        from jaxopt_lectures.problems.lagrangian import first_order_conditions
+
         return first_order_conditions(self, near)
 
     def _function_and_args(self) -> tuple[Any, Any]:

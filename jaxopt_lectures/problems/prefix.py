@@ -12,6 +12,8 @@ from jaxopt_lectures.pytrees.records import PyTree, check_pytree
 
 def check_prefix(name: str, prefix: PyTree, kind: type) -> None:
     """Require every leaf of `prefix` to be a `kind`."""
+    if prefix is None:
+        return
     module = "penalties" if kind is Penalty else f"{name}s"
     whole = Prior | Transform | Penalty  # Each may hold no leaf, and so slip through.
     for path, node in jax.tree.leaves_with_path(prefix, is_leaf=lambda n: isinstance(n, whole)):

@@ -21,8 +21,18 @@ def record(cls: type[T]) -> type[T]:
 
     Its fields are given by keyword, and all hold arrays, or pytrees of them.
     """
-    frozen = dataclasses.dataclass(frozen=True, eq=False, kw_only=True)(cls)
-    return jax.tree_util.register_dataclass(frozen)
+    return jax.tree_util.register_dataclass(_frozen(cls, kw_only=True))
+
+
+def _frozen(cls: Any, kw_only: bool) -> Any:
+    """All share one `repr`. Compiling one for each would be a tenth of the package's import."""
+    cls.__repr__ = vars(cls).get("__repr__", _with_fields)
+    return dataclasses.dataclass(cls, frozen=True, eq=False, repr=False, kw_only=kw_only)
+
+
+def _with_fields(self: Any) -> str:
+    names = [field.name for field in dataclasses.fields(self) if field.repr]
+    return f"{type(self).__qualname__}({', '.join(f'{n}={getattr(self, n)!r}' for n in names)})"
 
 
 @jax.tree_util.register_static
@@ -110,7 +120,7 @@ def spec(cls: type[T]) -> type[T]:
     Its arrays and floats are leaves: they can change without recompiling, be wrapped in `each` and
     be differentiated. Everything else, such as an int, a string or a function, is static.
     """
-    frozen: Any = dataclasses.dataclass(frozen=True, eq=False)(cls)
+    frozen = _frozen(cls, kw_only=False)
     names = [field.name for field in dataclasses.fields(frozen)]
     keys = [jax.tree_util.GetAttrKey(name) for name in names]
 

@@ -89,12 +89,11 @@ def _trim(home: pathlib.Path) -> None:
 
 
 def _sources() -> list[str]:
-    return sorted(
-        os.path.join(parent, name)
-        for parent, _, names in os.walk(_PACKAGE)
-        for name in names
-        if name.endswith((".py", ".ll"))
-    )
+    found = []
+    for parent, folders, names in os.walk(_PACKAGE):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        found += [parent + os.sep + name for name in names if name.endswith((".py", ".ll"))]
+    return sorted(found)
 
 
 @functools.cache
@@ -102,7 +101,7 @@ def source_digest() -> str:
     """That of the package's files."""
     digest = hashlib.sha256()
     for path in _sources():
-        with open(path, "rb") as file:
+        with open(path, "rb", buffering=0) as file:
             digest.update(hashlib.sha256(file.read()).digest())
     return digest.hexdigest()
 

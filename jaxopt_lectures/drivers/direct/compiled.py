@@ -58,10 +58,7 @@ class Signature:
 
     @classmethod
     def of(cls, function: Any, batch: Batch, request: Request) -> "Signature":
-        kinds = tuple(
-            (kind.shape[own:], kind.dtype, kind.weak_type)
-            for kind, own in zip(map(jax.typeof, batch.leaves), batch.mapped, strict=True)
-        )
+        kinds = tuple(map(_kind_of_row, batch.leaves, batch.mapped))
         rows = min(len(batch.rows[0]), FEW_ROWS * usable_cores() + 1) if batch.rows else None
         request = dataclasses.replace(request, threads=None) if request.threads else request
         settings = tuple(jax.config.values.values())
@@ -93,6 +90,13 @@ class Signature:
         for program in _programs(nodes):
             nodes.update(nodes_of(jax.tree.structure(program.output)))
         return nodes
+
+
+def _kind_of_row(leaf: Any, is_mapped: bool) -> tuple[Any, ...]:
+    if type(leaf) is np.ndarray:  # A tenth of the time that JAX would take.
+        return leaf.shape[is_mapped:], jax.dtypes.canonicalize_dtype(leaf.dtype), False
+    kind = jax.typeof(leaf)
+    return kind.shape[is_mapped:], kind.dtype, kind.weak_type
 
 
 def _programs(nodes: dict[str, Any]) -> Iterator[ComparableJaxpr]:
