@@ -18,7 +18,7 @@ from jaxopt_lectures.core.each import is_each
 from jaxopt_lectures.core.flat import FlatView, as_start
 from jaxopt_lectures.core.options import check_scalars, store_count, store_number
 from jaxopt_lectures.core.problem import BatchSizes, Multipliers
-from jaxopt_lectures.core.solver import HALTED, IterativeSolver, State, is_running
+from jaxopt_lectures.core.solver import HALTED, IterativeSolver, is_running
 from jaxopt_lectures.core.status import Status, first_that_holds
 from jaxopt_lectures.judge.halting import LastVerdict
 from jaxopt_lectures.judge.minimum import judge_users_steps
@@ -27,7 +27,7 @@ from jaxopt_lectures.problems.feasible_set import FeasibleSet
 from jaxopt_lectures.problems.flat_problem import FlatProblem, refuse_kinks
 from jaxopt_lectures.problems.function_problem import FunctionProblem, check_function_problem
 from jaxopt_lectures.problems.objective import Objective
-from jaxopt_lectures.pytrees.records import PyTree, Scalar, record, spec
+from jaxopt_lectures.pytrees.records import PyTree, Scalar, spec
 from jaxopt_lectures.pytrees.trees import are_alike, blank, select, typed_like, when
 from jaxopt_lectures.training.batch_sampler import BatchSampler
 from jaxopt_lectures.training.evaluation import failure, finite_and_optimality
@@ -39,33 +39,10 @@ from jaxopt_lectures.training.master_weights import (
     schedule_free_state,
     widened,
 )
+from jaxopt_lectures.training.optax_state import OptaxState
 
 _DEFAULT_STEPS = 10_000
 _HALT_EVERY = 16  # Steps. An optimiser may stand still for long, as at the end of a schedule.
-
-
-@record
-class OptaxState(State):
-    """Adds `optimizer_state`, and the `gradient` that the next update will use.
-
-    Attributes:
-        free: The free variables, under a transform.
-        seed: Where the shuffles and the function's keys come from.
-        master_weights: What the optimiser updates, if that is not x or `free`: a float32 copy of
-            narrower weights, or a schedule-free optimiser's training point.
-        model_state: What the batches so far have made of the problem's, if it has one.
-        next_model_state: The same after the batch of `gradient`.
-    """
-
-    optimizer_state: PyTree
-    gradient: PyTree
-    free: PyTree
-    seed: jax.Array | None
-    master_weights: PyTree
-    model_state: PyTree = None
-    next_model_state: PyTree = None
-
-    KEPT = ("optimizer_state", "free", "seed", "master_weights", "model_state")
 
 
 @spec
@@ -140,7 +117,7 @@ class Optax(IterativeSolver, HasOptimizer, HasMultipliers, HasWarmStart):
         state = lax.fori_loop(
             0, 3, lambda _, state: IterativeSolver.step(plain, bowl, state), state
         )
-        return jnp.mean(FlatView(x).ravel(_weights(state)), keepdims=True)
+        return jnp.mean(FlatView(x).ravel(state.weights), keepdims=True)
 
     def _steps_for_epochs(self, problem: FunctionProblem) -> int | None:
         """The steps that `epochs` call for."""
@@ -232,7 +209,7 @@ class Optax(IterativeSolver, HasOptimizer, HasMultipliers, HasWarmStart):
     def advance(self, problem: FunctionProblem, state: OptaxState) -> OptaxState:
         new = self._measured(problem, self._moved(problem, state))
         new = self._committed(problem, state, new)
-        return self._with_status(*self._views(problem, new), new, _free(state))
+        return self._with_status(*self._views(problem, new), new, state.free_variables)
 
     def _take_batch(self, problem: FunctionProblem, state: OptaxState) -> OptaxState:
         """As `step`, where `problem` holds just one batch of a stream, and nothing looks ahead."""
@@ -241,7 +218,7 @@ class Optax(IterativeSolver, HasOptimizer, HasMultipliers, HasWarmStart):
     def _measured(self, problem: FunctionProblem, state: OptaxState) -> OptaxState:
         """With the outputs and the gradient of this step's batch."""
         flat, sampler = self._views(problem, state)
-        z = typed_like(_weights(state), _free(state))
+        z = typed_like(state.weights, state.free_variables)
         gradient, value, aux, carried = sampler.differentiate(flat, z, state.seed, state.num_steps)
         return replace(state, gradient=gradient, value=value, aux=aux, next_model_state=carried)
 
@@ -252,7 +229,7 @@ class Optax(IterativeSolver, HasOptimizer, HasMultipliers, HasWarmStart):
         z = weights
         if schedule_free_state(optimizer_state) is not None:
             z = _within(flat, averaged(optimizer_state, weights))
-        z = typed_like(z, _free(state))
+        z = typed_like(z, state.free_variables)
         return replace(
             state,
             x=flat.reparametrisation.natural(z),
@@ -268,7 +245,9 @@ class Optax(IterativeSolver, HasOptimizer, HasMultipliers, HasWarmStart):
         """`new`, or a failure at the `old` point if that is not finite. A NaN gradient is left to
         the optimiser, which may mend it; if not, the next point shows it."""
         flat = FlatProblem(problem, old.x)
-        finite, optimality = finite_and_optimality(flat, _free(new), new.value, new.gradient)
+        finite, optimality = finite_and_optimality(
+            flat, new.free_variables, new.value, new.gradient
+        )
         status = failure(new.value, finite)
         new = replace(new, optimality=optimality, num_iterations=old.num_iterations + finite)
         names = ("x", "free", "value", "aux", "optimality", "model_state")
@@ -279,15 +258,15 @@ class Optax(IterativeSolver, HasOptimizer, HasMultipliers, HasWarmStart):
         self, flat: FlatProblem, sampler: BatchSampler, state: OptaxState
     ) -> tuple[PyTree, PyTree]:
         """The weights and the optimiser's state after its update."""
-        seed, weights, gradient = state.seed, _weights(state), widened(state.gradient)
+        seed, weights, gradient = state.seed, state.weights, widened(state.gradient)
 
         # Optax's line searches refuse any keyword of `update` that `value_fn` does not name.
         def value_fn(z: PyTree, obj_fn: Any = None, grad_fn: Any = None) -> jax.Array:
-            x = flat.reparametrisation.natural(_within(flat, typed_like(z, _free(state))))
+            x = flat.reparametrisation.natural(_within(flat, typed_like(z, state.free_variables)))
             return sampler.measure(lambda term: term(x)[0], seed, state.num_steps)
 
         def grad_fn(z: PyTree, _: Any = None) -> PyTree:
-            z = _within(flat, typed_like(z, _free(state)))
+            z = _within(flat, typed_like(z, state.free_variables))
             found = sampler.measure(lambda t: flat.tree_gradient(t, z)[0], seed, state.num_steps)
             return widened(found)
 
@@ -315,7 +294,7 @@ class Optax(IterativeSolver, HasOptimizer, HasMultipliers, HasWarmStart):
 
         halts: Any = False
         if self.may_halt and not sampler.is_random and before is not None:
-            z, old = flat.view.ravel(_free(state)), flat.view.ravel(before)
+            z, old = flat.view.ravel(state.free_variables), flat.view.ravel(before)
             is_still = jnp.all(abs(z - old) <= 2 * flat.view.eps * (abs(z) + 1))
             halts = is_still & ((steps % _HALT_EVERY == 0) | (state.optimality == 0))
         is_planned = budget == self._steps_for_epochs(flat.problem)
@@ -335,7 +314,7 @@ class Optax(IterativeSolver, HasOptimizer, HasMultipliers, HasWarmStart):
     def judged(self, problem: FunctionProblem, state: OptaxState) -> OptaxState:
         flat, _ = self._views(problem, state)
         surface = Surface(FeasibleSet(flat))
-        here = surface.at(flat.view.ravel(_free(state)))
+        here = surface.at(flat.view.ravel(state.free_variables))
         last = LastVerdict.none(here.value, here.x)
         verdict = judge_users_steps(surface, here, last, state.num_steps)
         point, is_minimum = verdict.point, verdict.is_minimum & ~verdict.is_plateau
@@ -353,7 +332,7 @@ class Optax(IterativeSolver, HasOptimizer, HasMultipliers, HasWarmStart):
         self, flat: FlatProblem, sampler: BatchSampler, state: OptaxState, due: jax.Array
     ) -> OptaxState:
         """If `due`, `state` with the outputs of all the data in place of one batch's."""
-        z = _free(state)
+        z = state.free_variables
 
         def evaluate() -> tuple[Any, ...]:
             key = sampler.noise(state.seed, state.num_steps)
@@ -378,20 +357,12 @@ class Optax(IterativeSolver, HasOptimizer, HasMultipliers, HasWarmStart):
         flat, _ = self._views(problem, state)
         if flat.problem.bounds is None:
             return Multipliers()
-        z = flat.view.ravel(_free(state))
+        z = flat.view.ravel(state.free_variables)
         return FeasibleSet(flat).multipliers(z, flat.gradient(z))
 
 
 def _is_transformation(optimizer: Any) -> bool:
     return hasattr(optimizer, "init") and hasattr(optimizer, "update")
-
-
-def _free(state: OptaxState) -> PyTree:
-    return state.x if state.free is None else state.free
-
-
-def _weights(state: OptaxState) -> PyTree:
-    return _free(state) if state.master_weights is None else state.master_weights
 
 
 def _measures_elsewhere(sampler: BatchSampler, state: OptaxState) -> bool:
