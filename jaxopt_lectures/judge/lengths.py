@@ -146,7 +146,10 @@ class LengthSearch:
         most = jnp.exp(-jnp.log(eps) / 4 * jnp.minimum(self.tries + 1, 3).astype(noise.dtype))
         aim = jnp.sqrt(_AIM * doubt) / jnp.sqrt(abs(curvature) + taken / 16)
         aim = jnp.where(curvature < 0, jnp.maximum(jnp.sqrt(aim), _GENTLE), aim)
-        longer = jnp.minimum(jnp.fmax(jnp.fmin(aim, most), 2), _MOST_REACH / reach)
+        # A first probe that points to a minimum close by has measured it, and may leap.
+        is_turning = curvature > abs(probe.slope) / (8 * _AIM)
+        leap = jnp.where((self.tries == 0) & is_turning, most**2, most)
+        longer = jnp.minimum(jnp.fmax(jnp.fmin(aim, leap), 2), _MOST_REACH / reach)
         shorter = jnp.clip(jnp.sqrt(_AIM * least) / jnp.sqrt(whole), 1 / most, 0.5)
         shorter = jnp.where(is_credible, jnp.maximum(shorter, least_share), 1 / most)
 
@@ -173,7 +176,7 @@ class LengthSearch:
             is_kink=is_kink,
             is_local=reach <= 1,
             is_bowl=(is_convex & is_curved) | (is_kink & (probe.rise > 0)),
-            turns=(self.tries > 0) | (curvature > abs(probe.slope) / (8 * _AIM)),
+            turns=(self.tries > 0) | is_turning,
             factor=factor,
             is_last=is_spent | has_escaped | (~is_long & (is_convex | (2 * reach > _MOST_REACH))),
         )
