@@ -18,7 +18,6 @@ from jaxopt_lectures.fitting.linearisation import (
     check_priors,
 )
 from jaxopt_lectures.fitting.matrix_free_model import MatrixFreeModel
-from jaxopt_lectures.fitting.sparse_model import SparseModel
 from jaxopt_lectures.judge.minimum import Verdict
 from jaxopt_lectures.linalg.choice import LINEAR_SOLVERS, LinearSolver, choose_linear_solver
 from jaxopt_lectures.linalg.products import norm
@@ -49,6 +48,7 @@ class ScaledTrustRegion:
         sizes: The greatest size that each parameter has had; infinite if it began at zero.
         step_limit: A limit on the root mean square of p / `sizes`.
         radius: Zero until the model has given it a scale.
+        arrears: See `DescentSolver`.
     """
 
     units: jax.Array
@@ -56,6 +56,7 @@ class ScaledTrustRegion:
     step_limit: jax.Array
     radius: jax.Array
     predicted: jax.Array
+    arrears: jax.Array
 
 
 @spec
@@ -103,6 +104,9 @@ class LevenbergMarquardt(DescentSolver):
             has_products=flat.problem.autodiff != "forward",
         )
 
+    def _arrears(self, memory: ScaledTrustRegion) -> jax.Array:
+        return memory.arrears
+
     def _differentiate(self, flat: FlatProblem, x: jax.Array) -> tuple[jax.Array, PyTree, PyTree]:
         if (kind := self._linear_solver(flat, x)) == "matrix_free":
             return super()._differentiate(flat, x)
@@ -116,6 +120,7 @@ class LevenbergMarquardt(DescentSolver):
             step_limit=zero + _SHORT_STEP_LIMIT,
             radius=zero,
             predicted=zero,
+            arrears=jnp.int32(0),
         )
         return self._direction(flat, here, here.by_product, region)
 
@@ -150,10 +155,12 @@ class LevenbergMarquardt(DescentSolver):
             model: LinearModel
             if kind == "matrix_free":
                 model = MatrixFreeModel.of(FlatResiduals(flat), here, binding)
+            elif kind == "dense":
+                model = DenseModel.of(linear, here.x, binding, eps)
             else:
-                model = (DenseModel if kind == "dense" else SparseModel).of(
-                    linear, here.x, binding, eps
-                )
+                from jaxopt_lectures.fitting.sparse_model import SparseModel
+
+                model = SparseModel.of(linear, here.x, binding, eps)
             units = jnp.maximum(region.units, model.norms)
             # A first step may change x by its own size; from near zero, by a part of ‖r‖.
             if kind == "matrix_free":
@@ -165,6 +172,9 @@ class LevenbergMarquardt(DescentSolver):
             memory = replace(region, units=units, radius=radius)
             if kind == "dense":  # A limit on each parameter suits only a few of them.
                 step, memory = _limited_step(model, memory, region.radius == 0, eps)
+            elif isinstance(model, MatrixFreeModel):
+                step, arrears = model.step_and_arrears(units, radius, region.arrears)
+                memory = replace(memory, predicted=model.rise(step), arrears=arrears)
             else:
                 step = model.step(units, radius)
                 memory = replace(memory, predicted=model.rise(step))

@@ -52,6 +52,12 @@ class MatrixFreeModel(LinearModel):
 
     def step(self, units: jax.Array, radius: Scalar) -> jax.Array:
         """A low point with ‖Dp‖ ≤ `radius` for D = diag(`units`), by conjugate gradients."""
+        return self.step_and_arrears(units, radius, jnp.int32(0))[0]
+
+    def step_and_arrears(
+        self, units: jax.Array, radius: Scalar, arrears: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        max_steps = min(_MOST_PRODUCTS, 5 * units.size)
         units = jnp.where(units > 0, units, 1)
         size = norm(self.gradient / units)  # Keeps squares in range.
         size = jnp.where(size > 0, size, 1)
@@ -60,6 +66,6 @@ class MatrixFreeModel(LinearModel):
             self.gradient / units / size,
             radius / size,
             _RTOL,
-            min(_MOST_PRODUCTS, 5 * units.size),
+            max_steps,
         )
-        return size * found.point / units
+        return size * found.point / units, found.added_to(arrears, max_steps)

@@ -72,7 +72,7 @@ class ReducedSurface(Surface):
         constraints: Constraints,
         here: Iterate,
         multipliers: jax.Array,
-        follows_newton: bool,
+        follows_newton: jax.Array | bool,
     ) -> None:
         lagrangian = Lagrangian.of(flat.problem, multipliers)
         super().__init__(
@@ -159,7 +159,7 @@ def judge_constrained(
     multipliers: jax.Array,
     last: LastVerdict,
     num_steps: jax.Array,
-    follows_newton: bool = False,
+    follows_newton: jax.Array | bool = False,
 ) -> KKTVerdict:
     """The verdict on a point near the constraints. `here` is the Lagrangian's, with its aux.
 

@@ -222,9 +222,9 @@ class ConjugateGradients:
 
     @classmethod
     def begin(
-        cls, here: Iterate, nearest: jax.Array, num_steps: jax.Array, is_brief: bool
+        cls, here: Iterate, nearest: jax.Array, num_steps: jax.Array, is_brief: jax.Array | bool
     ) -> "ConjugateGradients":
-        """It `is_brief` after a method that has solved for Newton's step itself."""
+        """It `is_brief` after a method that has itself taken Newton's steps in full."""
         most = _DIRECTIONS * (min(here.x.size, 1000) + num_steps)
         first, zero = uneven_signs(here.x) * _free(here), jnp.zeros((), here.x.dtype)
         return cls(
@@ -232,7 +232,7 @@ class ConjugateGradients:
             is_probed=_free(here),
             residual=first,
             remaining=(zero + here.x.size / _RESOLVED) * jnp.any(_free(here)),
-            directions_left=jnp.int32(_BRIEF) if is_brief else most,
+            directions_left=jnp.where(is_brief, jnp.int32(_BRIEF), most),
             is_brief=jnp.array(is_brief),
             is_second_pass=jnp.array(False),
             inverse_bound=zero,

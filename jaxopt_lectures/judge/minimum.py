@@ -296,8 +296,10 @@ def judge_users_steps(
 
 
 def no_verdict(here: Iterate, last: LastVerdict, is_blocked: jax.Array) -> Verdict:
-    """One that has found nothing. With a `tol`, a run that halts short of it only starts afresh."""
+    """One that has found nothing. With a `tol`, a run that halts short of it only starts afresh,
+    downhill. That step is short, since far away the function may fail or be slow."""
     no, rounding = jnp.array(False), (eps_of(here.value) * abs(here.value)).astype(here.x.dtype)
+    length = jnp.minimum(tolerances.NO_MOVE(eps_of(here.x)) * or_one(max_norm(here.x)), 1)
     return Verdict(
         point=here,
         is_minimum=no,
@@ -306,7 +308,7 @@ def no_verdict(here: Iterate, last: LastVerdict, is_blocked: jax.Array) -> Verdi
         is_plateau=no,
         has_ledge=no,
         is_blocked=is_blocked,
-        step=0 * here.x,
+        step=-length * (here.gradient / or_one(here.optimality)),
         rounding=rounding,
         num_evals=jnp.int32(0),
         last=last.followed_by(here.value, 0 * rounding, NOISE_MARGIN * rounding),

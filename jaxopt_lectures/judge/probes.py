@@ -82,7 +82,7 @@ class Surface:
 
     Attributes:
         resolution: The relative change of x that counts as rounding.
-        follows_newton: Whether the method that has halted there solves for Newton's step.
+        follows_newton: Whether the method that has halted there took Newton's steps in full.
     """
 
     follows: jax.Array | bool = False  # The variables that move only along with the others.
@@ -91,7 +91,7 @@ class Surface:
         self,
         feasible_set: FeasibleSet,
         resolution: float | None = None,
-        follows_newton: bool = False,
+        follows_newton: jax.Array | bool = False,
     ) -> None:
         self.feasible_set, self.eps = feasible_set, feasible_set.flat.view.eps
         self.resolution, self.follows_newton = resolution or self.eps, follows_newton

@@ -71,6 +71,10 @@ class DescentSolver(Method, HasMultipliers, HasWarmStart):
         """Whether its own steps minimise a quadratic model that it builds at each point."""
         return self._second_order
 
+    def _arrears(self, memory: PyTree) -> jax.Array | int:
+        """The products of those searches for the model's minimum that have run out of them."""
+        return 0
+
     def _first_direction(self, flat: FlatProblem, here: Iterate) -> SearchDirection:
         """The first direction: by default steepest descent, by about one unit."""
         return replace(SearchDirection.steepest(here), memory=self._empty_memory(here.x))
@@ -293,13 +297,19 @@ class DescentSolver(Method, HasMultipliers, HasWarmStart):
         flat = FlatProblem(problem, state.x)
         feasible_set, origin = FeasibleSet(flat), point_of(flat, state)
         judge = judge_minimum if self._rule.searches else judge_users_steps
-        surface = Surface(feasible_set, follows_newton=self._has_model)
+        # A run that has missed Newton's steps may lie in a flat valley, which takes long to probe.
+        arrears = self._arrears(state.memory)
+        follows_newton = self._has_model and (arrears == 0) & ~endings.is_creeping(state)
+        surface, work = (
+            Surface(feasible_set, follows_newton=follows_newton),
+            state.num_steps + arrears,
+        )
         # In noise the value changes for ever, so only a new low is a gain.
         lowest = replace(
             origin, value=jnp.minimum(origin.value, state.verdict.value).astype(origin.value.dtype)
         )
         verdict = self.by_tol(
-            lambda: judge(surface, origin, state.verdict, state.num_steps),
+            lambda: judge(surface, origin, state.verdict, work),
             lambda _: replace(no_verdict(lowest, state.verdict, state.is_blocked), point=origin),
         )
         is_stranded = self._is_stranded(state, verdict)

@@ -30,6 +30,10 @@ def is_due(
     return has_arrived | is_long | state.verdict.has_vanished(here.value, eps)
 
 
+def is_creeping(state: DescentState) -> jax.Array:
+    return state.num_iterations >= _LONG_RUN
+
+
 def meets_windfall(state: DescentState, trial: Trial) -> jax.Array:
     """Whether a run that had all but arrived has met a windfall. The judge looks at that first."""
     promised = trial.step * trial.first_slope

@@ -26,11 +26,12 @@ from jaxopt_lectures.smooth.trust_region import RETRY, next_radius
 @record
 class TrustRegion:
     """The trust region's `radius`, the rise that the model `predicted` for the step in hand, and
-    the size of the run's first gradient."""
+    the size of the run's first gradient. For `arrears`, see `DescentSolver`."""
 
     radius: jax.Array
     predicted: jax.Array
     first_optimality: jax.Array
+    arrears: jax.Array
 
 
 @spec
@@ -57,9 +58,14 @@ class NewtonCG(DescentSolver):
     def _rule(self) -> StepRule:
         return RETRY
 
+    def _arrears(self, memory: TrustRegion) -> jax.Array:
+        return memory.arrears
+
     def _first_direction(self, flat: FlatProblem, here: Iterate) -> SearchDirection:
         radius = jnp.maximum(max_norm(here.x), 1)
-        region = TrustRegion(radius=radius, predicted=radius, first_optimality=here.optimality)
+        region = TrustRegion(
+            radius=radius, predicted=radius, first_optimality=here.optimality, arrears=jnp.int32(0)
+        )
         return self._solve_model(flat, here, region)
 
     def _next_direction(
@@ -113,9 +119,10 @@ class NewtonCG(DescentSolver):
             jnp.isfinite(dot(step, step)), (step, found.residual), (downhill, g)
         )
         predicted = size * dot(step, g + residual) / 2
-        proposal = replace(
-            SearchDirection.unset(here), direction=step, memory=replace(region, predicted=predicted)
+        region = replace(
+            region, predicted=predicted, arrears=found.added_to(region.arrears, max_steps)
         )
+        proposal = replace(SearchDirection.unset(here), direction=step, memory=region)
         leave = functools.partial(_leave_saddle, hessian, here, eps, proposal, max_steps)
         return self.by_tol(  # Without one, the judge looks for saddles.
             lambda: proposal, lambda tol: when(here.reported_optimality <= tol, leave, proposal)

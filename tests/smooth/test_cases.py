@@ -135,6 +135,20 @@ def test_a_tolerance_below_rounding_is_not_claimed():
     assert result.optimality < 1e-14 and result.num_steps < 200
 
 
+@pytest.mark.parametrize("method", [jl.BFGS, jl.LevenbergMarquardt])
+def test_a_tolerance_below_the_noise_ends_stalled_soon_and_stays_near(method):
+    def residuals(x):
+        noise = jax.lax.stop_gradient(1e-6 * jnp.sin(1e12 * jnp.sum(x) + jnp.arange(4)))
+        exact = jnp.concatenate([x - 1, 2 * x - 2.01])
+        return jnp.where(jnp.max(abs(x - 1)) < 0.5, exact + noise, jnp.nan)
+
+    starts = jl.each(np.random.default_rng(0).uniform(0.9, 1.1, (64, 2)))
+    runs = jl.least_squares(residuals, starts, method(tol=1e-14))
+    assert_status(runs, Status.STALLED)
+    assert_close(runs.x, np.full((64, 2), 1.004), 1e-4)
+    assert runs.num_steps.max() < 200
+
+
 def test_a_wrong_gradient_is_no_success():
     @jax.custom_jvp
     def fun(x):

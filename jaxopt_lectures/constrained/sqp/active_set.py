@@ -74,17 +74,25 @@ def _newton(model: QuadraticModel, active: ActiveSet, damping: jax.Array) -> QPS
     factor, at_bound = TriangularFactor.of_factor(matrix), active.sides != 0
     gamma = tolerances.ACTIVE_SET_WEIGHT(model.eps) * active.rows.astype(model.c.dtype)
 
-    def improve(_: int, guess: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        d, multipliers = guess
+    def improve(_: Any, guess: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        d, multipliers, _ = guess
         c = model.c + matvec(model.J, d)
         gradient = _slope(model, d, multipliers + gamma * c, shift)
         move = -factor.backward(factor.forward(jnp.where(at_bound, 0, gradient)))
-        return d + move, multipliers + gamma * (c + matvec(model.J, move))
+        return d + move, multipliers + gamma * (c + matvec(model.J, move)), move
 
     first = on_bounds(model, active.sides, jnp.zeros_like(model.g)), jnp.zeros_like(model.c)
-    d, multipliers = lax.fori_loop(0, _PASSES, improve, first)
+    d, multipliers, last = lax.fori_loop(0, _PASSES, improve, (*first, first[0]))
     missed = max_norm(active.rows * (model.c + matvec(model.J, d)))
-    return QPStep(d=d, multipliers=multipliers, active=active, violation_left=missed, shift=shift)
+    is_damped = (shift > 0) | (2 * _PASSES * max_norm(last) > max_norm(d))
+    return QPStep(
+        d=d,
+        multipliers=multipliers,
+        active=active,
+        violation_left=missed,
+        shift=shift,
+        is_damped=is_damped,
+    )
 
 
 def _slope(
@@ -137,7 +145,14 @@ def _from_guess(
         return count, revised, replace(step, violation_left=0 * step.violation_left), is_right
 
     zero = jnp.zeros_like(controls.damping)
-    none = QPStep(d=model.g, multipliers=model.c, active=active, violation_left=zero, shift=zero)
+    none = QPStep(
+        d=model.g,
+        multipliers=model.c,
+        active=active,
+        violation_left=zero,
+        shift=zero,
+        is_damped=zero > 0,
+    )
     start = (
         jnp.where(controls.tries_newton & ~controls.is_elastic, 0, _GUESSES),
         active,

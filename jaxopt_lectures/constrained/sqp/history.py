@@ -32,6 +32,7 @@ class SQPHistory:
         tries_newton: With `damping` and `radius`, as in `StepControls`.
         step_limit: The longest step that the search may try.
         elastic_steps: How many steps in a row have left the linearised constraints broken.
+        is_damped: That of the last `QPStep`.
     """
 
     restoration_units: jax.Array
@@ -44,6 +45,7 @@ class SQPHistory:
     radius: jax.Array
     step_limit: jax.Array
     elastic_steps: jax.Array
+    is_damped: jax.Array
     patience: Patience
 
     @classmethod
@@ -67,6 +69,7 @@ class SQPHistory:
             radius=_RADIUS * one,
             step_limit=_STEP_LIMIT * one,
             elastic_steps=jnp.int32(0),
+            is_damped=jnp.array(False),
             patience=Patience.fresh(one),
         )
 
@@ -158,4 +161,5 @@ class SQPHistory:
             ),
             step_limit=jnp.where((kept == 1) & (first < 1), 2 * self.step_limit, _STEP_LIMIT),
             elastic_steps=jnp.where(is_elastic, self.elastic_steps + 1, 0),
+            is_damped=step.is_damped,
         )

@@ -35,13 +35,15 @@ class ActiveSet:
 
 @record
 class QPStep:
-    """The step `d` leaves the model's constraints broken by `violation_left`. H got the `shift`."""
+    """The step `d` leaves the model's constraints broken by `violation_left`. H got the `shift`.
+    It `is_damped` if it falls short of Newton's, by that or because H is all but singular."""
 
     d: jax.Array
     multipliers: jax.Array
     active: ActiveSet
     violation_left: jax.Array
     shift: jax.Array
+    is_damped: jax.Array
 
 
 def on_bounds(model: QuadraticModel, sides: jax.Array, d: jax.Array) -> jax.Array:
@@ -81,6 +83,7 @@ def elastic(
         active=ActiveSet(rows=rows, sides=sides[:size]),
         violation_left=jnp.where(m.lower[size] > 1e-3 * elastic_weight, 0, violation_left),
         shift=shift,
+        is_damped=shift > 0,
     )
 
 

@@ -9,6 +9,8 @@ from jax import lax
 from jaxopt_lectures.linalg.products import dot
 from jaxopt_lectures.pytrees.records import Scalar, record
 
+_MOST_ARREARS = 2**14
+
 
 @record
 class TruncatedStep:
@@ -30,6 +32,10 @@ class TruncatedStep:
     stiffest: jax.Array
     stopped: jax.Array
     count: jax.Array
+
+    def added_to(self, arrears: jax.Array, max_steps: int) -> jax.Array:
+        """`arrears` with this iteration's products, if it has run out of them."""
+        return jnp.minimum(arrears + (self.count >= max_steps) * self.count, _MOST_ARREARS)
 
 
 def truncated_cg(
