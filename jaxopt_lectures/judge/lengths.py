@@ -148,7 +148,7 @@ class LengthSearch:
         aim = jnp.where(curvature < 0, jnp.maximum(jnp.sqrt(aim), _GENTLE), aim)
         # A first probe that points to a minimum close by has measured it, and may leap.
         is_turning = curvature > abs(probe.slope) / (8 * _AIM)
-        leap = jnp.where((self.tries == 0) & is_turning, most**2, most)
+        leap = jnp.where((self.tries == 0) & is_turning, most**3, most)
         longer = jnp.minimum(jnp.fmax(jnp.fmin(aim, leap), 2), _MOST_REACH / reach)
         shorter = jnp.clip(jnp.sqrt(_AIM * least) / jnp.sqrt(whole), 1 / most, 0.5)
         shorter = jnp.where(is_credible, jnp.maximum(shorter, least_share), 1 / most)

@@ -122,11 +122,13 @@ class Surface:
             y = jnp.where(stays | (point.binding & ~jnp.isfinite(y)), 0, y)
         s, y = (jnp.where(point.is_finite, v, 0) for v in (point.x - origin.x, y))
         s, rise = jnp.where(is_held, 0, s), (point.value - origin.value).astype(s.dtype)
+        # A variable far smaller than the others may have a wall within what seems a short move.
+        is_leap = jnp.any(2 * abs(s) > abs(origin.x)) & (rise > abs(origin.value))
         return Probe(
             point=point,
             is_finite=point.is_finite,
             is_blocked=self.is_blocked(point),
-            is_nearby=max_norm(s) < _NEARBY * (max_norm(origin.x) + 1),
+            is_nearby=(max_norm(s) < _NEARBY * (max_norm(origin.x) + 1)) & ~is_leap,
             s=s,
             y=y,
             rise=jnp.where(point.is_finite, rise, 0),

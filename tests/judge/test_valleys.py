@@ -1,4 +1,4 @@
-"""Many variables in float32, where a valley may be too flat for a method's own model."""
+"""Valleys that are too flat for a method's own model, or too narrow for the probes."""
 
 import jax
 import jax.numpy as jnp
@@ -29,3 +29,16 @@ def test_a_flat_valley_that_newtons_steps_miss_is_no_minimum(solver):
             found = jl.least_squares(bends, np.zeros(size), solver, args=(y,))
         assert found.success or size == 400
         assert not found.success or found.value == pytest.approx(line @ line / 2, abs=2e-3)
+
+
+def test_the_wall_beside_a_tiny_variable_is_not_taken_for_noise():
+    t = np.arange(50.0, 130, 5)  # Meyer's (1970) thermistor, from its far start.
+
+    def model(p):
+        return p[0] * jnp.exp(p[1] / (t + p[2]))
+
+    y = model(np.array([0.0056, 6181, 345]))
+    starts = np.array([2, 4e5, 2.5e4]) * np.random.default_rng(0).uniform(0.9, 1.1, (1024, 3))
+    runs = jl.minimize(lambda p: jnp.sum((model(p) - y) ** 2), jl.each(starts), jl.BFGS())
+    assert np.mean(runs.success & (runs.value < 1e-6)) > 0.1
+    assert np.mean(runs.success & (runs.value > 1e-6)) < 0.005
