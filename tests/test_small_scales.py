@@ -26,6 +26,7 @@ def test_a_root_in_cubic_metres():
     np.testing.assert_allclose(runs.x, np.roots([p, -p * b - rt, a, -a * b]).real.max(), 1e-5)
 
 
+@pytest.mark.sampled(2)
 def test_sqp_leaves_a_bound_that_guards_a_logarithm():
     """The chemical equilibrium of White, Johnson and Dantzig (1958)."""
     energies = [6.089, 17.164, 34.054, 5.914, 24.721, 14.986, 24.1, 10.708, 26.662, 22.179]

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.mark.parametrize("name", functions())
-@pytest.mark.sampled(16)
+@pytest.mark.sampled(32)
 def test_public_function(name):
     if (found := check(name)) is None:
         pytest.skip("is no function of arrays")

@@ -37,7 +37,7 @@ G[15] = G[16]
 Q, H = -X - G.T @ DUAL, G @ X + SLACK
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize("linear_solver", ["dense", "sparse"])
 def test_a_planted_solution_and_its_derivative(linear_solver, dtype, patch_traced_code):

@@ -106,7 +106,7 @@ X, G = np.linspace(-1, 1, 20), np.random.default_rng(0).normal(size=(29, 20))
 
 
 @slow
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize("linear_solver", ["dense", "sparse"])
 def test_a_planted_solution_and_its_derivative(linear_solver, dtype, patch_traced_code):

@@ -66,6 +66,7 @@ def solve(solver, start, f, eq=(), ineq=(), lower=-INF, upper=INF, dtype=np.floa
 NORM, SPHERE = (2, 0, 0), (2, 0, -1)
 
 
+@pytest.mark.sampled(2)
 def test_the_worked_lagrange_example(method):
     solver, tol = method
     rng = np.random.default_rng(0)

@@ -73,6 +73,7 @@ RUNS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_resumes_to_the_same_bits(name, tmp_path):
     result, seen = interrupted(RUNS[name], tmp_path, 4)

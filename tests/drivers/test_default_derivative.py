@@ -26,6 +26,7 @@ def descent(rate, **options):
     return jl.GradientDescent(line_search=jl.FixedStep(rate), **options)
 
 
+@pytest.mark.sampled(2)
 def test_a_few_steps_of_descent(number):
     def outputs(start, target):
         run = jl.minimize(parabola, start, descent(0.1, max_steps=3), args=target)

@@ -33,6 +33,7 @@ SGD = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", SGD)
 def test_three_steps_of_descent(name):
     def end(start, target, rate):

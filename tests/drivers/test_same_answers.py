@@ -32,6 +32,7 @@ MODELS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("engine", ["kernel", "xla"])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_fit_finds_the_truth(name, engine):

@@ -34,7 +34,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_no_kernel_is_sought(name, monkeypatch):
     class Sought(BaseException):
         pass

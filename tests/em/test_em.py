@@ -20,6 +20,7 @@ def make(name, seed=0):
     return (MODELS | VARIANTS)[name](np.random.default_rng(seed))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", EVERY)
 @pytest.mark.parametrize("accelerate", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
 def test_the_likelihood_never_falls(name, accelerate):

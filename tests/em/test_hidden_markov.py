@@ -30,6 +30,7 @@ def peer_and_data(emission, rng, hidden):
     return hmm.CategoricalHMM(3, **options), ("emissionprob_",), rng.dirichlet([3] * 4, 3), symbols
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("emission", "steps", "count"),
     [("gaussian", 3001, 3), ("poisson", 40, 18), ("categorical", 40, 3)],

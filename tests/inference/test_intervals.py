@@ -64,6 +64,7 @@ def test_intervals_cover_at_their_level():
     assert_close(np.mean((lower < flat(TRUTH)) & (flat(TRUTH) < upper), axis=0), 0.9, 0.008)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("noise", ["gaussian", "poisson"])
 def test_the_bootstrap_scatters_as_the_errors_say(noise):
     y = noisy(2) if noise == "gaussian" else 1.0 * np.random.default_rng(0).poisson(50 * noisy(2))

@@ -13,6 +13,7 @@ def bell(x, centre):
     return jnp.sum((x - centre) ** 2) / 2
 
 
+@pytest.mark.sampled(2)
 def test_the_derivatives_of_a_fits_statistics_beside_a_fit_that_fails(precision):
     steps, noise = np.arange(1.0, 5), np.array([2.0, -1, 0, 0])  # The two are orthogonal.
 
@@ -32,6 +33,7 @@ FLOORS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("floor", ["bound", "transform"])
 def test_a_background_of_no_counts(precision, floor):
     is_lit = np.arange(30) < 5

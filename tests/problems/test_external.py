@@ -15,7 +15,7 @@ from tests.helpers import assert_close, assert_solved
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize("solver", [jl.BFGS(), jl.LBFGS(), jl.Newton(), jl.CMAES(), jl.SQP()])
 def test_solvers_converge_on_differences(solver, dtype):
