@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxopt_lectures.core.each import Each, unmarked, varying, without_first_axis
+from jaxopt_lectures.core.each import Each, is_each, unmarked, varying, without_first_axis
 from jaxopt_lectures.pytrees.records import PyTree
 from jaxopt_lectures.pytrees.trees import bytes_in
 
@@ -27,8 +27,11 @@ class Batch:
     @classmethod
     def of(cls, inputs: PyTree) -> "Batch":
         """`inputs` holds `each` around whatever differs between the solves."""
-        leaves, structure = jax.tree.flatten(inputs)
-        return cls(leaves, *_without_marks(structure))
+        leaves, structure = jax.tree.flatten(inputs, is_leaf=is_each)
+        if not any(map(is_each, leaves)):
+            return cls(leaves, (False,) * len(leaves), structure)
+        leaves, structure = jax.tree.flatten(unmarked(inputs))
+        return cls(leaves, tuple(varying(inputs)), structure)
 
     @property
     def rows(self) -> list[Any]:
@@ -57,9 +60,3 @@ class Batch:
     def marked(self, rows: slice) -> PyTree:
         """The inputs of these solves, with `each` again, to build those of another batch from."""
         return self.inputs([Each(leaf[rows]) for leaf in self.rows])
-
-
-@functools.lru_cache(maxsize=8)  # Few, since a structure keeps its programs alive.
-def _without_marks(structure: Any) -> tuple[tuple[bool, ...], Any]:
-    inputs = structure.unflatten([0.0] * structure.num_leaves)
-    return tuple(varying(inputs)), jax.tree.structure(unmarked(inputs))

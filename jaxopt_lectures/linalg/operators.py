@@ -133,7 +133,8 @@ def _holds_by_entry(residual: jax.Array, sizes: jax.Array) -> jax.Array:
 def _in_own_units(operator: Operator, rhs: jax.Array) -> jax.Array:
     """GMRES is accurate only beside the largest entry. For A = I − J, each equation has the unit of
     its unknown, so an answer that fails in small entries shows the units for another attempt."""
-    eps = eps_of(rhs)
+    eps, size = eps_of(rhs), or_one(max_norm(rhs))
+    rhs = rhs / size  # Keeps products in range.
 
     def attempt(carry: Any) -> Any:
         left, units, best = carry
@@ -145,11 +146,13 @@ def _in_own_units(operator: Operator, rhs: jax.Array) -> jax.Array:
         both = jnp.stack([found, found * uneven_signs(found)])
         image, _ = images = lax.map(operator, both)
         sizes = abs(rhs) + jnp.sum(abs(both - images), axis=0)
-        is_exact = _holds_by_entry(image - rhs, sizes)
-        limit = jnp.where(
-            left == _ATTEMPTS, tolerances.KRYLOV_FAILURE(eps), tolerances.KRYLOV_ENTRY(eps)
+        error = max_norm((image - rhs) / units)
+        # The second test alone would pass the huge answer that a singular A gives.
+        is_fair = error < tolerances.KRYLOV_FAILURE(eps)
+        is_exact = is_fair & _holds_by_entry(image - rhs, sizes)
+        is_sound = (
+            is_exact | (is_fair & (left == _ATTEMPTS)) | (error < tolerances.KRYLOV_ENTRY(eps))
         )
-        is_sound = is_exact | (max_norm((image - rhs) / units) < limit)
         agrees = abs(found - best) <= tolerances.KRYLOV_ENTRY(eps) * sizes
         best = jnp.where(is_sound & ~agrees, found, best)  # The first is the best in large entries.
         least = jnp.min(jnp.where(sizes > 0, sizes, jnp.inf))
@@ -157,7 +160,7 @@ def _in_own_units(operator: Operator, rhs: jax.Array) -> jax.Array:
         return jnp.where(is_over, 0, left - 1), jnp.maximum(sizes, least), best
 
     start = jnp.int32(_ATTEMPTS), jnp.ones_like(rhs), jnp.full_like(rhs, jnp.nan)
-    return lax.while_loop(lambda carry: carry[0] > 0, attempt, start)[2]
+    return size * lax.while_loop(lambda carry: carry[0] > 0, attempt, start)[2]
 
 
 def solve_preconditioned(operator: Operator, rhs: jax.Array, inverse: Operator) -> jax.Array:

@@ -95,3 +95,13 @@ def test_each_entry_of_the_derivative_is_right_whatever_its_unit(size):
         return jnp.sum(found.x / units)
 
     assert_close(jax.jit(jax.grad(total))(u), inverse.sum(axis=0), 1e-8)
+
+
+def test_a_fixed_point_that_a_change_would_destroy_has_no_derivative():
+    moves = np.array([[0.5, 0.3, 0.2], [0.1, 0.6, 0.3], [0.3, 0.3, 0.4]])
+
+    def first(rewards):
+        return jl.fixed_point(affine, np.zeros(3), args=(moves, rewards)).x[0]
+
+    value, gradient = jax.value_and_grad(first)((np.eye(3) - moves) @ [1.0, 2, 4])
+    assert np.isfinite(value) and np.isnan(gradient).all()

@@ -359,9 +359,8 @@ class Emitter:
             for pair, first, length in parts:
                 start = f.value(f"mul i64 {row}, {pair[0].size}")
                 with self._entries(length) as count:
-                    in_row = f.value(
-                        f"add i64 {start}, {(k := f.value(f'add i64 {first}, {count}'))}"
-                    )
+                    k = f.value(f"add i64 {first}, {count}")
+                    in_row = f.value(f"add i64 {start}, {k}")
                     (element, target), (_, source) = (
                         memory.in_lane(x, k if x.argument is None else in_row, lane) for x in pair
                     )

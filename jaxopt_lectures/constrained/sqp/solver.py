@@ -47,7 +47,7 @@ from jaxopt_lectures.pytrees.trees import are_alike, select, when
 
 _ELASTIC_WEIGHT = 1e3  # Of the violation, in the model's units, at first.
 _WEIGHT_GROWTH = 100  # With each restoration phase.
-_FLAT_VALLEY = 2**16  # The evaluations that a run lets the judge spend on the search for one.
+_FLAT_VALLEY = 2**16  # Evaluations. After a damped step, the judge may spend so many to find one.
 _SHORT = 1e-3  # After a step this short, the last Hessian still describes the function.
 _PATIENCE = {"exact": 3, "bfgs": 6}  # Steps without progress, after which a run is stuck.
 
@@ -215,14 +215,14 @@ class SQP(Method, HasMultipliers, HasWarmStart):
         value = here.value + dot(history.multipliers, here.c)
         parts = LagrangianParts(cost=here.value, aux=here.aux, c=here.c)
         point = FeasibleSet(nlp.flat).point(here.x, value, gradient, parts)
+        spare = jnp.maximum(_FLAT_VALLEY - state.num_evals, 0)
         found = judge_constrained(
             nlp.flat,
             nlp.constraints,
             point,
             history.multipliers,
             state.verdict,
-            state.num_steps
-            + history.is_damped * jnp.maximum(_FLAT_VALLEY - state.num_evals, 0) // 8,
+            state.num_steps + history.is_damped * spare // 8,
             self.hessian == "exact" and ~history.is_damped,
         )
         verdict, rows = found.verdict, (found.multipliers > 0) | nlp.constraints.is_equality
