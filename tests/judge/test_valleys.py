@@ -31,6 +31,27 @@ def test_a_flat_valley_that_newtons_steps_miss_is_no_minimum(solver):
         assert not found.success or found.value == pytest.approx(line @ line / 2, abs=2e-3)
 
 
+def test_barrier_tells_a_flat_valley_from_a_level_one():
+    def bends(x, y):
+        return (jnp.sum((jnp.diff(jnp.pad(x[2:], 3), 3) - y) ** 2) + x[:2] @ x[:2]) / 2
+
+    def gaps(x, y):  # A shift of all of x[2:] changes nothing.
+        steps = jnp.diff(x[2:])
+        return (jnp.sum((steps - y[4:]) ** 2 + (steps - y[:-4]) ** 2) + x[:2] @ x[:2]) / 2
+
+    y = np.random.default_rng(0).normal(size=303).astype(np.float32)
+    # Third differences can give everything but a parabola.
+    parabola = np.polynomial.Polynomial.fit(np.arange(303), y, 2)(np.arange(303))
+    with jax.enable_x64(False):
+        flat, level = (
+            jl.minimize(f, np.zeros(302), jl.Barrier(), args=(y,), eq=lambda x, y: x[0] + x[1] - 1)
+            for f in (bends, gaps)
+        )
+    assert not flat.success or flat.value == pytest.approx(parabola @ parabola / 2 + 0.25, abs=2e-3)
+    assert level.success
+    assert level.value == pytest.approx(np.sum((y[4:] - y[:-4]) ** 2) / 4 + 0.25, rel=1e-5)
+
+
 def test_the_wall_beside_a_tiny_variable_is_not_taken_for_noise():
     t = np.arange(50.0, 130, 5)  # Meyer's (1970) thermistor, from its far start.
 

@@ -37,7 +37,7 @@ from jaxopt_lectures.judge.constraints import (
 from jaxopt_lectures.judge.halting import LastVerdict, Patience, status_after_step
 from jaxopt_lectures.judge.newton import first_move, has_settled
 from jaxopt_lectures.judge.probes import NOISE_MARGIN
-from jaxopt_lectures.linalg.products import dot, max_norm, or_one
+from jaxopt_lectures.linalg.products import dot, max_norm, norm, or_one
 from jaxopt_lectures.linalg.sparse.matrix import adjoint_times
 from jaxopt_lectures.problems.feasible_set import FeasibleSet
 from jaxopt_lectures.problems.function_problem import FunctionProblem, check_function_problem
@@ -201,7 +201,7 @@ class Barrier(Method, HasMultipliers, HasWarmStart, HasSparseSteps):
             last_move=last_move,
             patience=replace(patience, idle_steps=idle_steps),
             allowed=model.allowed,
-            promise=promise,
+            promise=promise + _held_back(model, step),
             has_arrived=is_settled & is_spent & _is_complementary(model, found.at, binds),
         )
         return self._concluded(model, _published(nlp, state, found.point), step, found, error)
@@ -357,6 +357,16 @@ def _promise(model: BarrierModel, step: NewtonStep, found: Found) -> jax.Array:
     residuals = nlp.residuals(found.point.c, at.s)
     beyond = jnp.maximum(abs(residuals) - model.residual_noise, 0)
     return gain + dot(abs(model.multipliers), beyond) + abs(dot(model.multipliers, residuals))
+
+
+def _held_back(model: BarrierModel, step: NewtonStep) -> jax.Array:
+    """Unless the step `is_strict`, the Hessian's rounding may have set its length. It then shows
+    only a slope, and this is what that may gain over the size of x, up to the value itself."""
+    nlp, dx = model.nlp, step.direction.change.x
+    length, size = (norm(jnp.sqrt(abs(model.matrix.diagonal)) * own) for own in (dx, model.at.x))
+    along = dot(nlp.free(model.point.gradient + nlp.push(model.at.z)), dx) / or_one(length)
+    gain = size * jnp.minimum(abs(along), model.rounding * length)
+    return ~step.is_strict * jnp.minimum(gain, abs(model.point.value).astype(gain.dtype))
 
 
 def _published(nlp: BarrierProblem, state: BarrierState, point: KKTPoint) -> BarrierState:
