@@ -36,7 +36,8 @@ def test_sqp_leaves_a_bound_that_guards_a_logarithm():
         eq=lambda x: atoms @ x - np.array([2, 1, 1]),
         bounds=jl.Bounds(1e-12, None),
     )
-    runs = jl.solve_batch(problem, jl.each(np.random.default_rng(0).uniform(0.01, 1, (64, 10))))
+    starts = np.random.default_rng(0).uniform(0.01, 1, (512, 10))
+    runs = jl.solve_batch(problem, jl.each(starts))
     assert runs.success.mean() > 0.9
     np.testing.assert_allclose(runs.value[runs.success], -47.76109, 1e-5)
 

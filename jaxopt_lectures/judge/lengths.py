@@ -146,10 +146,7 @@ class LengthSearch:
         most = jnp.exp(-jnp.log(eps) / 4 * jnp.minimum(self.tries + 1, 3).astype(noise.dtype))
         aim = jnp.sqrt(_AIM * doubt) / jnp.sqrt(abs(curvature) + taken / 16)
         aim = jnp.where(curvature < 0, jnp.maximum(jnp.sqrt(aim), _GENTLE), aim)
-        # A first probe that points to a minimum close by has measured it, and may leap.
-        is_turning = curvature > abs(probe.slope) / (8 * _AIM)
-        leap = jnp.where((self.tries == 0) & is_turning, most**3, most)
-        longer = jnp.minimum(jnp.fmax(jnp.fmin(aim, leap), 2), _MOST_REACH / reach)
+        longer = jnp.minimum(jnp.fmax(jnp.fmin(aim, most), 2), _MOST_REACH / reach)
         shorter = jnp.clip(jnp.sqrt(_AIM * least) / jnp.sqrt(whole), 1 / most, 0.5)
         shorter = jnp.where(is_credible, jnp.maximum(shorter, least_share), 1 / most)
 
@@ -176,7 +173,7 @@ class LengthSearch:
             is_kink=is_kink,
             is_local=reach <= 1,
             is_bowl=(is_convex & is_curved) | (is_kink & (probe.rise > 0)),
-            turns=(self.tries > 0) | is_turning,
+            turns=(self.tries > 0) | (curvature > abs(probe.slope) / (8 * _AIM)),
             factor=factor,
             is_last=is_spent | has_escaped | (~is_long & (is_convex | (2 * reach > _MOST_REACH))),
         )
@@ -195,7 +192,9 @@ class LengthSearch:
         # A first probe that barely changes the value has leapt no bump. A kink explains ½sᵀy.
         is_slight = abs(probe.mismatch) < tolerances.SLIGHT_CHANGE(eps) * abs(probe.point.value)
         margin = jnp.where((self.tries == 0) & is_slight, 0.5, 16).astype(taken.dtype)
-        seen = self.is_quiet * probe.noise(taken, margin)
+        # Across a valley one probe may meet the same value by chance. It takes two to show noise.
+        is_chance = probe.is_mirrored & (self.bend <= 2 * self.noise)
+        seen = (self.is_quiet & ~is_chance) * probe.noise(taken, margin)
         found = jnp.maximum(seen, jnp.where(is_biased, hidden, 0))
 
         # Beyond `most_noise` the probe has leapt over something, unless nothing changed at all.

@@ -55,6 +55,11 @@ class Probe:
         """How far the tangent at its end passes from the value at its start."""
         return abs(self.mismatch - self.bend / 2)
 
+    @property
+    def is_mirrored(self) -> jax.Array:
+        """Whether it set out downhill, and ended uphill at the very same value."""
+        return (self.rise == 0) & (self.slope < 0) & (self.slope + self.bend > 0)
+
     def noise(self, taken: jax.Array | float = 0, margin: jax.Array | float = 16) -> jax.Array:
         """The mismatch, beyond `margin` times the change of slope; or all of it, if the value has
         been rounded so as to stay put. Other directions may have `taken` a part of sᵀy."""

@@ -165,8 +165,3 @@ def test_many_variables_of_which_some_nearly_touch_their_bounds():
     found = jl.minimize(lambda x: jnp.sum((rows @ x - y) ** 2), np.ones(150), bounds=jl.Bounds(0))
     assert_solved(found, best, 1e-3)
     assert found.num_evals < 500
-
-
-def test_a_smooth_minimum_takes_about_two_probes_for_each_variable():
-    found = jl.minimize(lambda x: jnp.sum(jnp.cosh(x - 1)) + jnp.sum(x) ** 2 / 9, np.zeros(8))
-    assert found.success and found.num_evals - found.num_steps <= 2 * 8 + 4
