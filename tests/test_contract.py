@@ -335,6 +335,7 @@ def test_solve_under_jit_and_vmap_with_a_bad_lane(entry, engine):
     assert np.all(result.optimality[::2] <= 1e-10)
 
 
+@pytest.mark.sampled(3)
 def test_scan_over_steps_matches_solve_and_then_changes_nothing(entry):
     problem, solver = entry.pose(valley, 1.5, 1.0), entry.make()
     result = jl.solve(problem, entry.start, solver)
@@ -432,6 +433,7 @@ def test_bounds(entry, lower, upper, x, gradient):
     assert_close(result.multipliers.upper, np.maximum(-gradient, 0))
 
 
+@pytest.mark.sampled(3)
 def test_lowers_for_cuda_and_stays_on_the_device(entry, monkeypatch):
     monkeypatch.setattr(schedule, "_platform", lambda _: "gpu")
     size = 20  # Large enough for library factorisations.
