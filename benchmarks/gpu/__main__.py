@@ -16,6 +16,7 @@ from benchmarks.gpu import answers, timings
 
 PARTS = answers.PARTS | timings.PARTS
 _SECONDS = 460  # For the whole, of which the checks may take half.
+_SMALL_SECONDS = 1500  # On a CPU, of any speed, the limit is only there to end a part that hangs.
 
 
 def launch(name: str, small: bool, deadline: float) -> bool:
@@ -47,15 +48,16 @@ def main() -> None:
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)!r}")
     began, chosen = time.monotonic(), options.parts or list(PARTS)
+    seconds = _SMALL_SECONDS if options.small else _SECONDS
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     print(harness.machine(), "\n", flush=True)
     checks = [name for name in chosen if name in answers.PARTS]
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 12)) as pool:
-        passed = pool.map(lambda name: launch(name, options.small, began + _SECONDS / 2), checks)
+        passed = pool.map(lambda name: launch(name, options.small, began + seconds / 2), checks)
         results = dict(zip(checks, passed, strict=True))
     print()
     for name in filter(timings.PARTS.__contains__, chosen):
-        results[name] = launch(name, options.small, began + _SECONDS)
+        results[name] = launch(name, options.small, began + seconds)
     failed = [name for name, is_passed in results.items() if not is_passed]
     print(f"{len(results) - len(failed)} of {len(results)} parts passed", end=" ")
     print(f"in {time.monotonic() - began:.0f} s.")
