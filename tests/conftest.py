@@ -55,11 +55,14 @@ def pytest_report_header(config):
 def pytest_collection_modifyitems(config, items):
     """Without `--all`, leave out the exhaustive tests, and most sampled cases."""
     sample = config.getoption("--sample")
-    counters = collections.defaultdict(lambda: itertools.count(sample))
+    counters = collections.defaultdict(itertools.count)
 
     def is_kept(item):
-        stride = mark.args[0] if (mark := item.get_closest_marker("sampled")) else 1
-        has_turn = next(counters[item.function]) % stride == 0
+        stride = 2 if item.get_closest_marker("slow") else 1
+        stride = mark.args[0] if (mark := item.get_closest_marker("sampled")) else stride
+        # Each function has a phase of its own, so that all samples take about as long.
+        phase = zlib.crc32(item.originalname.encode())
+        has_turn = (next(counters[item.function]) + phase + sample) % stride == 0
         return has_turn and item.get_closest_marker("exhaustive") is None
 
     if not config.getoption("--all"):

@@ -192,7 +192,7 @@ SOLVERS = {
     ),
 }
 # Without `--all`, one solver in so many gets the whole contract, and the others only `_ALWAYS`.
-_TURNS = 6
+_TURNS = 8
 _ALWAYS = (
     "test_result_describes_its_point",
     "test_not_finite_at_the_start",

@@ -16,7 +16,7 @@ from jaxopt_lectures.compiler.targets import cuda, probation, ptx
 from jaxopt_lectures.drivers.checkpoints import archive
 from tests.helpers import assert_solved, rosenbrock
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.sampled(1)]
 AS_RELEASED = True
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.helpers import ROOT
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.sampled(1)]
 
 AS_RELEASED = True
 PAGES = {

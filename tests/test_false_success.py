@@ -9,7 +9,7 @@ from benchmarks import known_answers as known
 from benchmarks.known_answers import equations, large, obstacles, programs, smooth
 from tests.helpers import assert_close, assert_solved, assert_status, rosenbrock
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.sampled(1)]
 AS_RELEASED = True  # Users' batches run optimised kernels.
 
 CASES = [

@@ -68,6 +68,7 @@ def test_a_population_breeds_in_one_block():
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(1)
 @pytest.mark.timeout(1600)
 def test_the_gpu_benchmark_runs_in_its_small_mode(request):
     pytest.importorskip("optimistix")
