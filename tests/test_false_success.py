@@ -61,7 +61,7 @@ def test_problems_with_known_answers(name, family, dtype):
     ("name", "family"), [("BFGS", obstacles.kinks), ("LevenbergMarquardt", obstacles.kinked_fits)]
 )
 def test_minima_on_kinks(name, family, dtype):
-    """Where two creases meet, up to five runs in 10,000 end a little short of the minimum."""
+    """Where two creases meet, a few runs in 10,000 end a little short of the minimum."""
     sample = family(7, 20_000, dtype)
     right, false = sample.outcomes(known.solve(sample, known.solver_named(name)))
     assert false.mean() < 1e-3 and right.mean() >= 0.99
