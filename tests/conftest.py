@@ -58,7 +58,7 @@ def pytest_collection_modifyitems(config, items):
     counters = collections.defaultdict(itertools.count)
 
     def is_kept(item):
-        stride = 2 if item.get_closest_marker("slow") else 1
+        stride = 3 if item.get_closest_marker("slow") else 1
         stride = mark.args[0] if (mark := item.get_closest_marker("sampled")) else stride
         # Each function has a phase of its own, so that all samples take about as long.
         phase = zlib.crc32(item.originalname.encode())

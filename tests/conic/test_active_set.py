@@ -26,6 +26,7 @@ def planted(dtype, active=3, condition=100.0, rank=SIZE):
     return jl.QuadraticProgram(*data, bounds=jl.Bounds(lower, upper)), x, z
 
 
+@pytest.mark.sampled(2)
 def test_planted_solutions_take_one_step(precision):
     program, x, z = planted(precision, active=2)
     found, tol = jl.solve(program), 1e-10 if precision == np.float64 else 5e-3

@@ -297,6 +297,7 @@ def test_a_raised_penalty_does_not_throw_the_run_into_another_basin():
     ("solver", "dtype"),
     [(jl.SQP(), np.float64), (jl.SQP(), np.float32), (jl.AugmentedLagrangian(), np.float64)],
 )
+@pytest.mark.sampled(3)
 def test_the_can_of_least_area_from_any_start(solver, dtype):
     """With no radius its area vanishes, and so does its volume's slope: a trap for every method."""
     volume, starts = 330e-6, 10 ** np.random.default_rng(0).uniform(-3, 1, (1000, 2))

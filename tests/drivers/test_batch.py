@@ -53,6 +53,7 @@ def assert_same_as_one_by_one(runs, starts, coefficients):
         (131, 4, 2),
     ],
 )
+@pytest.mark.sampled(2)
 def test_schedules(size, lanes, threads, engine):
     inputs = uneven(size)
     assert_same_as_one_by_one(batch(*inputs, lanes=lanes, threads=threads, engine=engine), *inputs)

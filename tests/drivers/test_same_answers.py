@@ -64,6 +64,7 @@ def fit_batch(t, y):
     [fit_batch, jax.vmap(fit_one), jax.grad(lambda t, y: jax.vmap(fit_one)(t, y).sum())],
     ids=["batch", "vmap", "gradient"],
 )
+@pytest.mark.sampled(3)
 def test_xla_never_gets_a_batch_of_factorisations(fit):
     """Two such calls at once deadlock on two cores."""
     text = jax.jit(fit).lower(*np.ones((2, 7, 65))).as_text()

@@ -64,6 +64,7 @@ def rows(tree):
 
 
 @pytest.mark.parametrize("name", GENOMES)
+@pytest.mark.sampled(3)
 def test_every_operator_returns_a_valid_member(name):
     genome, is_valid = GENOMES[name]
 

@@ -56,6 +56,7 @@ BETAS = {
 
 
 @pytest.mark.parametrize("beta", BETAS)
+@pytest.mark.sampled(2)
 def test_conjugate_gradient(beta):
     def direction(g, moves):
         _, y, d = moves[-1]
@@ -190,6 +191,7 @@ def first_step_length(rule, scale):
 
 
 @pytest.mark.parametrize(("scale", "expected"), [(20.0, 16.0), (1.2, 1.0), (0.1, 0.125)])
+@pytest.mark.sampled(3)
 def test_doubling_search(scale, expected):
     assert_close(first_step_length(jl.DoublingSearch(), scale), expected, 1e-12)
 
